@@ -250,6 +250,7 @@ impl Keeper {
         let order = state.pending.next_order();
         let watch = state.watch_mut(&self.gate)?;
         watch.order = order;
+        tracing::trace!(migration = engine.name, "gate {order} waits for {:?}", watch.awaited);
         let awaited = watch.awaited.clone();
         state.pending.hurry(&awaited.first().filter(|_| awaited.len() == 1).cloned().unwrap_or_default());
         engine.rouse(&mut state);

@@ -33,6 +33,7 @@ impl Engine {
 
     fn take_hint(&self, state: &mut State, hint: Hint) {
         let order = state.pending.next_order();
+        tracing::trace!(migration = self.name, "hint {order}: {hint:?}");
         let work = |path, scan| Work { hinted: true, ..Work::new(path, scan, order) };
         match hint {
             Hint::Changed(path) => self.queue(state, work(path, None)),

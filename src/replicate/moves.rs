@@ -158,6 +158,7 @@ impl Pass<'_> {
                 Way::Duplicate => engine.target.duplicate(from, &twin.target, to)?,
                 Way::Rename => engine.target.rename(from, to)?,
             };
+            self.trace(format_args!("{way:?} from {from} to {to}"));
             crash_point::reached("relocated");
             if way == Way::Rename {
                 engine.catalogue.rename(from, to)?;
@@ -289,7 +290,7 @@ impl Pass<'_> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
     Rename,
     Duplicate,

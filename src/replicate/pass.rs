@@ -1,5 +1,6 @@
 //! One turn at one item of pending work, from the first look to a verdict.
 
+use std::fmt::Arguments;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ pub struct Pass<'a> {
     pub work: &'a Work,
 }
 
+#[derive(Debug)]
 pub enum Verdict {
     Done {
         /// How long the path should be left alone if it keeps changing.
@@ -48,12 +50,20 @@ impl<'a> Pass<'a> {
     }
 
     pub fn run(&self) -> Verdict {
+        self.trace(format_args!("begins as {}", self.work.describe()));
         let confirmed = self.confirmed_holds();
         let verdict = self.try_run().and_then(|verdict| match verdict {
             Verdict::Done { .. } => self.drop_holds(&confirmed).map(|()| verdict),
             unfinished => Ok(unfinished),
         });
-        verdict.unwrap_or_else(|error| Verdict::Failed(self.diagnose(error)))
+        let verdict = verdict.unwrap_or_else(|error| Verdict::Failed(self.diagnose(error)));
+        self.trace(format_args!("ends with {verdict:?}"));
+        verdict
+    }
+
+    pub fn trace(&self, step: Arguments<'_>) {
+        let Work { order, path, .. } = self.work;
+        tracing::trace!(migration = self.engine.name, "work {order} on {path}: {step}");
     }
 
     /// Pauses the migration if the trouble is not with one path.

@@ -1,5 +1,7 @@
 //! Decides what one path needs. It is pure: the facts come in, and an action goes out.
 
+use std::fmt;
+
 use super::Overwrite;
 use crate::catalogue::{Record, Trust};
 use crate::path::RelPath;
@@ -12,6 +14,21 @@ pub struct Facts<'a> {
     pub record: Option<&'a Record>,
     pub target: Option<&'a Stat>,
     pub twin: Option<&'a Twin>,
+}
+
+impl fmt::Display for Facts<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (source, recorded) = (self.source, self.record.map(|record| &record.source));
+        for (name, stat) in [("source", source), ("record", recorded), ("target", self.target)] {
+            match stat {
+                Some(Stat { kind, size, inode, .. }) => {
+                    write!(formatter, "[{name} {kind:?} {size} B #{}]", inode.map_or(0, |inode| inode.number))?
+                }
+                None => write!(formatter, "[no {name}]")?,
+            }
+        }
+        self.twin.map_or(Ok(()), |twin| write!(formatter, "[twin {}]", twin.path))
+    }
 }
 
 /// Another path at which the source's inode was recorded, and whose copy is still on the target.

@@ -209,6 +209,7 @@ impl Pass<'_> {
                 facts,
                 if arrived { Rules { overwrite: Overwrite::Always, room_made: true, ..rules } } else { rules },
             );
+            self.trace(format_args!("{action:?} {} given {facts}", look.path));
             if !arrived && matches!(action, Action::Copy | Action::Patch | Action::Move | Action::Link) {
                 self.spare_last_copy(&look)?;
             }

@@ -93,6 +93,7 @@ impl Engine {
             stat.is_some_and(|stat| (stat.kind, stat.inode) == (record.target.kind, record.target.inode))
         };
         if is_the_copy(self.target.stat(to)?) && !is_the_copy(self.target.stat(from)?) {
+            tracing::trace!(migration = self.name, "the copy of {from} is at {to}");
             self.catalogue.rename(from, to)?;
         }
         Ok(())
@@ -117,6 +118,7 @@ impl Engine {
             (Some(source), _) => source.clone(),
             _ => return Ok(()),
         };
+        tracing::trace!(migration = self.name, "{path} is ours, and in doubt");
         self.catalogue.put(path, Record::new(source, target, trust), None)
     }
 }

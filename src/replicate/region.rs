@@ -113,6 +113,7 @@ impl Scanner<'_> {
             attempts: scanning.attempts,
             ..scanning.derive(path, is_tree.then_some(self.scan))
         };
+        self.pass.trace(format_args!("hands over {}, with {error:?}", work.path));
         if work.order == BACKGROUND {
             (work.order, work.since) = (engine.state.lock().pending.next_order(), Instant::now());
         }
@@ -144,6 +145,7 @@ impl Scanner<'_> {
     }
 
     fn doom(&self, path: RelPath, target: &Seen, in_the_way: bool) {
+        self.pass.trace(format_args!("finds {path} to remove"));
         let is_file = target.stat().is_some_and(|stat| !stat.is_directory());
         self.found.doomed.lock().push((Doomed { path, foreign: self.removes_foreign(), is_file }, in_the_way));
     }
@@ -353,6 +355,7 @@ impl Visitor for Scanner<'_> {
     }
 
     fn entered(&self, row: Row) {
+        self.pass.trace(format_args!("has listed {}", row.path));
         let (Some(source), Some(record)) = (row.source.stat(), &row.record) else { return };
         if !is_unchanged(source, record, row.target.stat().or(Some(&record.target))) {
             let doubted = Record { trust: Trust::Unsettled, ..record.clone() };

@@ -76,6 +76,7 @@ impl Pass<'_> {
         let Some(_claim) = self.claim(Subject::Subtree, path) else { return Ok(false) };
         engine.check_roots_lately(&self.connection)?;
         let Some((action, row)) = self.look_again(doomed)? else { return Ok(true) };
+        self.trace(format_args!("{action:?} {path} and all beneath it"));
         let is_directory = row.target.stat().is_some_and(|stat| stat.is_directory());
         let toll = match action {
             Action::Remove => Sweep::run(self, doomed, row, true),

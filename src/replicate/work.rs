@@ -75,6 +75,11 @@ impl Work {
         }
     }
 
+    pub fn describe(&self) -> String {
+        let Self { scan, hinted, witnessed, keeps, .. } = self;
+        format!("scan {scan:?}, hinted {hinted}, witnessed {witnessed}, {keeps:?}")
+    }
+
     /// Work that must be done before this counts as done.
     pub fn derive(&self, path: RelPath, scan: Option<Scan>) -> Self {
         Self {

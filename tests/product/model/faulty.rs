@@ -1,7 +1,8 @@
-//! A target that can fail at any call, before or after the call takes effect.
+//! A store that can dawdle or fail at any call, before or after the call takes effect.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
 
 use livemirror::path::RelPath;
 use livemirror::store::{
@@ -12,11 +13,13 @@ pub struct Faulty {
     inner: Arc<dyn Store>,
     /// Each call takes one step before it acts and one after. With none left, the store is down.
     steps_left: AtomicI64,
+    /// At how many of a hundred steps it pauses.
+    dawdling: u8,
 }
 
 impl Faulty {
-    pub fn new(inner: Arc<dyn Store>) -> Arc<Self> {
-        Arc::new(Self { inner, steps_left: AtomicI64::new(i64::MAX) })
+    pub fn new(inner: Arc<dyn Store>, dawdling: u8) -> Arc<Self> {
+        Arc::new(Self { inner, steps_left: AtomicI64::new(i64::MAX), dawdling })
     }
 
     pub fn fail_after(&self, steps: i64) {
@@ -25,6 +28,9 @@ impl Faulty {
 
     fn call<T>(&self, call: impl FnOnce(&dyn Store) -> Result<T>) -> Result<T> {
         let step = || {
+            if fastrand::u8(..100) < self.dawdling {
+                std::thread::sleep(Duration::from_micros(100 << fastrand::u8(..9)));
+            }
             if self.steps_left.fetch_sub(1, SeqCst) > 0 {
                 Ok(())
             } else {
@@ -53,6 +59,7 @@ impl Store for Faulty {
         stat(path: &RelPath) -> Option<Stat>;
         describe(path: &RelPath) -> Entry;
         open(path: &RelPath) -> (Entry, Box<dyn Content>);
+        flush_writes(files: Option<&[RelPath]>) -> bool;
         put(path: &RelPath, put: Put<'_>) -> Written;
         make_directory(path: &RelPath, entry: &Entry) -> Stat;
         set_attributes(path: &RelPath, entry: &Entry) -> Stat;

@@ -4,6 +4,7 @@
 mod captures;
 pub mod changes;
 mod faulty;
+mod story;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -20,6 +21,7 @@ use livemirror::replicate::{Gate, Migration, Options, Scan, Setup};
 use livemirror::store::location::{Location, Settings};
 use livemirror::store::{Access, Entry, InMemory, Kind, Put, Stat, Store};
 use parking_lot::Mutex;
+use story::Story;
 
 use crate::support::servers::{Service, TestBucket};
 use crate::support::{PATIENCE, Scratch};
@@ -29,7 +31,7 @@ const FOREIGN: &str = "foreign";
 struct History {
     seed: u64,
     rng: Rng,
-    log: Vec<String>,
+    story: Story,
     source: PathBuf,
     target: Location,
     state: PathBuf,
@@ -76,10 +78,12 @@ pub fn snapshot(store: &dyn Store, with_links: bool) -> BTreeMap<RelPath, String
 
 impl History {
     fn start(&mut self) {
-        let target = Faulty::new(self.target.store(&Settings::default()));
+        // Stores that dawdle widen the races between the engine's threads.
+        let dawdling = [0, 4, 16][(self.seed / 3 % 3) as usize];
+        let target = Faulty::new(self.target.store(&Settings::default()), dawdling);
         let migration = Migration::open(Setup {
-            name: "model".into(),
-            source: self.capture.source_store(&self.source),
+            name: self.story.name.clone(),
+            source: Faulty::new(self.capture.source_store(&self.source), dawdling),
             target: target.clone(),
             directory: self.state.clone(),
             options: Options { live: true, in_place: self.seed.is_multiple_of(5), ..Options::default() },
@@ -98,7 +102,7 @@ impl History {
         for _ in 0..count {
             let changing = self.capture.changing.lock();
             if let Ok((name, hints)) = changes::change(&mut self.rng, &self.source) {
-                self.log.push(name);
+                self.story.tell(name);
                 self.capture.report(&mut self.rng, hints);
             }
             drop(changing);
@@ -110,11 +114,11 @@ impl History {
     }
 
     fn check(&mut self, make_gate: fn(&Migration, RelPath) -> Gate, scope: RelPath) {
-        self.log.push(format!("gate {scope}"));
+        self.story.tell(format!("gate {scope}"));
         let (migration, _) = self.running.as_ref().unwrap();
         let gate = make_gate(migration, scope.clone());
-        let story = || format!("seed {}:\n{}\n", self.seed, self.log.join("\n"));
-        assert!(gate.wait(PATIENCE), "{}the gate stayed open: {:#?}", story(), migration.status());
+        let story = &self.story;
+        assert!(gate.wait(PATIENCE), "{}the gate stayed open: {:#?}", story, migration.status());
         let target = open(&self.target, Access::Read);
         // Outside the gate's path, work may still be going on.
         if !scope.is_root() {
@@ -125,27 +129,27 @@ impl History {
             // A wider scan may still write in a directory, which moves its time until the next commit.
             let timeless = |store| look(store).map(|(kind, size, _, mode)| (kind, size, mode));
             if look(&*source) != look(&*target) && look(&*source).is_some_and(|(kind, ..)| kind == Kind::Directory) {
-                assert_eq!(timeless(&*source), timeless(&*target), "{}", story());
-                assert!(migration.gate(RelPath::root()).wait(PATIENCE), "{}", story());
+                assert_eq!(timeless(&*source), timeless(&*target), "{}", story);
+                assert!(migration.gate(RelPath::root()).wait(PATIENCE), "{}", story);
             }
-            return assert_eq!(look(&*source), look(&*target), "{}", story());
+            return assert_eq!(look(&*source), look(&*target), "{}", story);
         }
         let with_links = self.target.as_directory().is_some();
         let (expected, mut found) = (
             snapshot(&*open(&Location::Directory(self.source.clone()), Access::Read), with_links),
             snapshot(&*target, with_links),
         );
-        assert!(found.remove(&RelPath::new(FOREIGN).unwrap()).is_some(), "{}a foreign file was removed", story());
+        assert!(found.remove(&RelPath::new(FOREIGN).unwrap()).is_some(), "{}a foreign file was removed", story);
         let paths = expected.keys().chain(found.keys()).filter(|path| expected.get(path) != found.get(path));
         let differences: Vec<_> = paths
             .map(|path| format!("{path}\n  source {:?}\n  target {:?}\n", expected.get(path), found.get(path)))
             .collect();
-        assert!(differences.is_empty(), "{}{}", story(), differences.concat());
+        assert!(differences.is_empty(), "{}{}", story, differences.concat());
     }
 
     fn damage_target(&mut self) {
         let (path, target) = (changes::random_path(&mut self.rng, &self.source), open(&self.target, Access::Write));
-        self.log.push(format!("damage {path}"));
+        self.story.tell(format!("damage {path}"));
         match target.stat(&path).unwrap() {
             Some(stat) if stat.is_directory() => _ = target.remove_directory(&path),
             Some(stat) if stat.kind == Kind::File && self.rng.bool() => put(&*target, &path, b"damaged").unwrap(),
@@ -158,22 +162,22 @@ impl History {
         let target = self.running.as_ref().unwrap().1.clone();
         match self.rng.u8(..12) {
             0 => {
-                self.log.push(format!("outage after {steps} steps"));
+                self.story.tell(format!("outage after {steps} steps"));
                 target.fail_after(steps);
                 self.change(count);
                 target.fail_after(i64::MAX);
             }
             kind @ 1..=3 => {
-                self.log.push(if kind == 1 { "stop".to_owned() } else { format!("crash after {steps} steps") });
+                self.story.tell(if kind == 1 { "stop".to_owned() } else { format!("crash after {steps} steps") });
                 target.fail_after(if kind == 1 { i64::MAX } else { steps });
                 self.change(count);
                 if kind > 1 {
                     target.fail_after(0);
                 }
                 self.running.take().unwrap().0.stop();
-                self.log.push("stopped".to_owned());
+                self.story.tell("stopped");
                 self.change(count / 2);
-                self.log.push("started".to_owned());
+                self.story.tell("started");
                 self.start();
             }
             4 => {
@@ -205,8 +209,8 @@ fn run_history(seed: u64, capture: captures::Kind, bucket: Option<&TestBucket>) 
     std::fs::create_dir(&source).unwrap();
     put(&*open(&target, Access::Create), &RelPath::new(FOREIGN).unwrap(), b"theirs").unwrap();
     let capture = Hints::start(capture, &source, &scratch);
-    let mut history =
-        History { seed, rng: Rng::with_seed(seed), log: Vec::new(), source, target, state, capture, running: None };
+    let story = Story::new(format!("seed {seed} in {}", scratch.root().display()));
+    let mut history = History { seed, rng: Rng::with_seed(seed), story, source, target, state, capture, running: None };
     history.change(10);
     history.start();
     (0..8).for_each(|_| history.step());
@@ -218,15 +222,20 @@ fn run_history(seed: u64, capture: captures::Kind, bucket: Option<&TestBucket>) 
 fn run_histories(seeds: Range<u64>, capture: fn(u64) -> captures::Kind, bucket: Option<TestBucket>) {
     let parse = |text: String| text.split_once("..").map(|(first, end)| first.parse().unwrap()..end.parse().unwrap());
     let seeds = Mutex::new(std::env::var("LIVEMIRROR_SEEDS").ok().and_then(parse).unwrap_or(seeds));
+    let failed = Mutex::new(Vec::new());
+    let run = |seed| {
+        // On a thread of its own, a failure leaves the other histories to run.
+        let outcome =
+            std::thread::scope(|scope| scope.spawn(|| run_history(seed, capture(seed), bucket.as_ref())).join());
+        failed.lock().extend(outcome.err().map(|_| seed));
+    };
     // Most of a history is spent waiting.
     std::thread::scope(|scope| {
-        for _ in 0..8 {
-            scope.spawn(|| {
-                std::iter::from_fn(|| seeds.lock().next())
-                    .for_each(|seed| run_history(seed, capture(seed), bucket.as_ref()))
-            });
+        for _ in 0..24 {
+            scope.spawn(|| std::iter::from_fn(|| seeds.lock().next()).for_each(run));
         }
     });
+    assert_eq!(failed.into_inner(), [0; 0], "these seeds failed");
 }
 
 fn scripted(_seed: u64) -> captures::Kind {
