@@ -41,7 +41,7 @@ fn run_history(seed: u64, bucket: Option<&TestBucket>) {
     };
     let look = |store: Arc<dyn Store>| {
         store.connect(Access::Read).unwrap();
-        snapshot(&*store, bucket.is_none())
+        snapshot(&*store, &RelPath::root(), bucket.is_none())
     };
     let log = Mutex::new(Vec::new());
     let check = |(instant, expected): &(Timestamp, BTreeMap<RelPath, String>)| {
@@ -58,7 +58,7 @@ fn run_history(seed: u64, bucket: Option<&TestBucket>) {
         std::thread::scope(|scope| {
             scope.spawn(|| earlier.map(check));
             for _ in 0..rng.usize(1..25) {
-                if let Ok((name, hints)) = changes::change(&mut rng, &scratch.path("source")) {
+                if let Ok((name, hints)) = changes::change(&mut rng, &changes::Menu::full(), &scratch.path("source")) {
                     log.lock().push(name);
                     migration.sink()(hints);
                 }

@@ -32,8 +32,24 @@ fn random_bytes(rng: &mut Rng) -> Vec<u8> {
     std::iter::repeat_with(|| rng.u8(..)).take(length).collect()
 }
 
+/// The kinds of change that one history draws from. A narrow choice reaches states that the full one seldom does.
+pub struct Menu(Vec<u8>);
+
+impl Menu {
+    pub fn full() -> Self {
+        Self((0..24).collect())
+    }
+
+    pub fn random(rng: &mut Rng) -> Self {
+        let (write, mkdir, rename, exchange, remove) = (0, 8, 15, 18, 19);
+        let favourites = [write, write, mkdir, mkdir, rename, rename, exchange, remove].repeat(rng.usize(1..4));
+        let share = rng.u8(..4);
+        Self(Self::full().0.into_iter().filter(|_| rng.u8(..3) < share).chain(favourites).collect())
+    }
+}
+
 /// Makes one change, or fails as an application's call would. Returns what it did.
-pub fn change(rng: &mut Rng, root: &Path) -> io::Result<(String, Vec<Hint>)> {
+pub fn change(rng: &mut Rng, menu: &Menu, root: &Path) -> io::Result<(String, Vec<Hint>)> {
     let (path, other) = (random_path(rng, root), random_path(rng, root));
     let (full, other_full) = (root.join(path.as_path()), root.join(other.as_path()));
     let before = full.symlink_metadata().ok();
@@ -45,7 +61,7 @@ pub fn change(rng: &mut Rng, root: &Path) -> io::Result<(String, Vec<Hint>)> {
     let written = |appended| vec![Hint::Written { path: path.clone(), hot: false, appended }];
     let changed = vec![Hint::Changed(path.clone())];
     let renamed = |from: &RelPath, to: &RelPath| Hint::Renamed { from: from.clone(), to: to.clone() };
-    let (name, mut hints) = match rng.u8(..24) {
+    let (name, mut hints) = match rng.choice(&menu.0).unwrap() {
         0..=2 => (
             "write",
             open(false)

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use captures::Hints;
+use changes::Menu;
 use fastrand::Rng;
 use faulty::Faulty;
 use livemirror::exclusion::Exclusions;
@@ -31,6 +32,7 @@ const FOREIGN: &str = "foreign";
 struct History {
     seed: u64,
     rng: Rng,
+    menu: Menu,
     story: Story,
     source: PathBuf,
     target: Location,
@@ -56,17 +58,20 @@ fn put(store: &dyn Store, path: &RelPath, bytes: &[u8]) -> livemirror::store::Re
         .map(drop)
 }
 
-/// One line for each entry, with all that a copy must keep.
-pub fn snapshot(store: &dyn Store, with_links: bool) -> BTreeMap<RelPath, String> {
-    let (mut entries, mut directories) = (BTreeMap::new(), vec![RelPath::root()]);
-    while let Some(directory) = directories.pop() {
-        let listing = store.list(&directory).unwrap();
-        for path in (0..listing.count()).map(|index| directory.child(listing.name(index)).unwrap()) {
-            let (entry, mut content) = store.open(&path).unwrap();
-            let hashes = (entry.stat.kind == Kind::File).then(|| content.block_hashes(entry.stat.size).unwrap());
-            directories.extend(entry.stat.is_directory().then(|| path.clone()));
-            entries.insert(path, (entry, hashes));
-        }
+/// One line for each entry at or beneath `top`, but for the root, with all that a copy must keep.
+pub fn snapshot(store: &dyn Store, top: &RelPath, with_links: bool) -> BTreeMap<RelPath, String> {
+    let children = |directory: &RelPath| {
+        let listing = store.list(directory).unwrap();
+        Vec::from_iter((0..listing.count()).map(|index| directory.child(listing.name(index)).unwrap()))
+    };
+    let mut paths =
+        if top.is_root() { children(top) } else { Vec::from_iter(store.stat(top).unwrap().map(|_| top.clone())) };
+    let mut entries = BTreeMap::new();
+    while let Some(path) = paths.pop() {
+        let (entry, mut content) = store.open(&path).unwrap();
+        let hashes = (entry.stat.kind == Kind::File).then(|| content.block_hashes(entry.stat.size).unwrap());
+        paths.extend(entry.stat.is_directory().then(|| children(&path)).into_iter().flatten());
+        entries.insert(path, (entry, hashes));
     }
     let mut first_names = HashMap::new();
     let line = |(path, (Entry { stat, xattrs, link_target }, hashes)): (RelPath, _)| {
@@ -101,14 +106,14 @@ impl History {
     fn change(&mut self, count: usize) {
         for _ in 0..count {
             let changing = self.capture.changing.lock();
-            if let Ok((name, hints)) = changes::change(&mut self.rng, &self.source) {
+            if let Ok((name, hints)) = changes::change(&mut self.rng, &self.menu, &self.source) {
                 self.story.tell(name);
                 self.capture.report(&mut self.rng, hints);
             }
             drop(changing);
             if self.rng.bool() {
                 self.capture.deliver();
-                std::thread::sleep(Duration::from_micros(self.rng.u64(..1500)));
+                std::thread::sleep(Duration::from_micros(self.rng.u64(..1500 << (self.seed / 9 % 5))));
             }
         }
     }
@@ -120,31 +125,22 @@ impl History {
         let story = &self.story;
         assert!(gate.wait(PATIENCE), "{}the gate stayed open: {:#?}", story, migration.status());
         let target = open(&self.target, Access::Read);
-        // Outside the gate's path, work may still be going on.
-        if !scope.is_root() {
-            let look = |store: &dyn Store| {
-                store.stat(&scope).unwrap().map(|stat| (stat.kind, stat.size, stat.mtime, stat.mode))
-            };
-            let source = open(&Location::Directory(self.source.clone()), Access::Read);
-            // A wider scan may still write in a directory, which moves its time until the next commit.
-            let timeless = |store| look(store).map(|(kind, size, _, mode)| (kind, size, mode));
-            if look(&*source) != look(&*target) && look(&*source).is_some_and(|(kind, ..)| kind == Kind::Directory) {
-                assert_eq!(timeless(&*source), timeless(&*target), "{}", story);
-                assert!(migration.gate(RelPath::root()).wait(PATIENCE), "{}", story);
-            }
-            return assert_eq!(look(&*source), look(&*target), "{}", story);
-        }
-        let with_links = self.target.as_directory().is_some();
-        let (expected, mut found) = (
-            snapshot(&*open(&Location::Directory(self.source.clone()), Access::Read), with_links),
-            snapshot(&*target, with_links),
-        );
-        assert!(found.remove(&RelPath::new(FOREIGN).unwrap()).is_some(), "{}a foreign file was removed", story);
+        let source = open(&Location::Directory(self.source.clone()), Access::Read);
+        // Outside the gate's path, work may still be going on, and it may join or part a file's names.
+        let with_links = scope.is_root() && self.target.as_directory().is_some();
+        let [expected, mut found] = [&source, &target].map(|store| snapshot(&**store, &scope, with_links));
+        let has_foreign = found.remove(&RelPath::new(FOREIGN).unwrap()).is_some();
+        assert!(has_foreign || !scope.is_root(), "{story}a foreign file was removed");
         let paths = expected.keys().chain(found.keys()).filter(|path| expected.get(path) != found.get(path));
         let differences: Vec<_> = paths
             .map(|path| format!("{path}\n  source {:?}\n  target {:?}\n", expected.get(path), found.get(path)))
             .collect();
         assert!(differences.is_empty(), "{}{}", story, differences.concat());
+    }
+
+    fn check_somewhere(&mut self) {
+        let scope = changes::random_path(&mut self.rng, &self.source);
+        self.check(Migration::gate, scope);
     }
 
     fn damage_target(&mut self) {
@@ -179,16 +175,18 @@ impl History {
                 self.change(count / 2);
                 self.story.tell("started");
                 self.start();
+                if self.rng.u8(..3) == 0 {
+                    self.check_somewhere();
+                }
             }
             4 => {
                 self.check(Migration::gate, RelPath::root());
                 self.damage_target();
                 self.check(Migration::rescan_with_gate, RelPath::root());
             }
-            5 => {
+            5 | 9 => {
                 self.change(count);
-                let scope = changes::random_path(&mut self.rng, &self.source);
-                self.check(Migration::gate, scope);
+                self.check_somewhere();
             }
             6..=8 => self.change(count),
             _ => {
@@ -210,7 +208,9 @@ fn run_history(seed: u64, capture: captures::Kind, bucket: Option<&TestBucket>) 
     put(&*open(&target, Access::Create), &RelPath::new(FOREIGN).unwrap(), b"theirs").unwrap();
     let capture = Hints::start(capture, &source, &scratch);
     let story = Story::new(format!("seed {seed} in {}", scratch.root().display()));
-    let mut history = History { seed, rng: Rng::with_seed(seed), story, source, target, state, capture, running: None };
+    let mut rng = Rng::with_seed(seed);
+    let menu = Menu::random(&mut rng);
+    let mut history = History { seed, rng, menu, story, source, target, state, capture, running: None };
     history.change(10);
     history.start();
     (0..8).for_each(|_| history.step());
