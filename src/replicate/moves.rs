@@ -7,7 +7,7 @@ use super::claims::Subject;
 use super::pass::Pass;
 use super::plan::{Twin, is_ours, is_replaced, is_same_file};
 use super::reconcile::{LARGE, Look, changed};
-use super::work::Work;
+use super::work::{Scan, Work};
 use crate::catalogue::{Intent, Record, Trust};
 use crate::crash_point;
 use crate::path::{RelPath, fold_case};
@@ -106,12 +106,16 @@ impl Pass<'_> {
         Ok(copied.is_some() && copied == contents(&*engine.source, &look.path))
     }
 
-    /// Puts the twin's copy at the looked-at path. False if the twin is in use or has changed.
+    /// Puts the twin's copy at the looked-at path. False if the twin is in use, or either has changed.
     pub fn bring(&self, twin: &Twin, look: &mut Look, link: bool) -> Result<bool> {
         let engine = self.engine;
         let subject = if twin.target.is_directory() { Subject::Subtree } else { Subject::Entry };
         let Some(_claim) = self.claim(subject, &twin.path) else { return Ok(false) };
         if engine.catalogue.get(&twin.path)?.as_ref() != Some(&twin.record) {
+            return Ok(false);
+        }
+        // A scan looked before it had the claim, and the hint of a later change may have been spent by then.
+        if engine.source.stat(&look.path)?.is_none_or(|now| now.inode != twin.record.source.inode) {
             return Ok(false);
         }
         // A name that the source still has should not go missing meanwhile.
@@ -162,10 +166,7 @@ impl Pass<'_> {
             crash_point::reached("relocated");
             if way == Way::Rename {
                 engine.catalogue.rename(from, to)?;
-                let mut state = engine.state.lock();
-                let beneath = state.touched.range(from.descendants()).chain(state.finishing.range(from.descendants()));
-                let moved: Vec<_> = beneath.filter_map(|path| path.below(from)).collect();
-                state.touched.extend(moved.iter().map(|below| to.join(below)).chain(from.parent()));
+                self.take_along(from, to, target.is_directory());
             }
             let trust = if intact { twin.record.trust } else { twin.record.trust.min(Trust::Unsettled) };
             let trust = if target.is_directory() { Trust::Unsettled } else { trust };
@@ -177,6 +178,21 @@ impl Pass<'_> {
             engine.touch(to.parent());
             engine.catalogue.get(to)?.ok_or_else(|| changed(to))
         })
+    }
+
+    /// What was still owed to the old name on the target is now owed to the new one.
+    fn take_along(&self, from: &RelPath, to: &RelPath, is_tree: bool) {
+        let mut state = self.engine.state.lock();
+        let beneath = state.touched.range(from.descendants()).chain(state.finishing.range(from.descendants()));
+        let moved: Vec<_> = beneath.filter_map(|path| path.below(from)).collect();
+        state.touched.extend(moved.iter().map(|below| to.join(below)).chain(from.parent()));
+        let is_two_way = |work: &Work| work.scan == Some(Scan::TwoWay);
+        let top = &self.work.path;
+        let goes_there_itself = is_two_way(self.work) && (top.contains(to) || (top.contains(from) && top != from));
+        if is_tree && !goes_there_itself && state.pending.around(from).any(is_two_way) {
+            state.pending.add(Work { keeps: Vec::new(), ..self.work.derive(to.clone(), Some(Scan::TwoWay)) }, None);
+            self.engine.rouse(&mut state);
+        }
     }
 
     /// Other names of the same copy share its new record. If it `is_new`, those that have

@@ -144,10 +144,17 @@ impl Pass<'_> {
         let unasked = traits.metered && (is_listed_next || (may_presume && record.is_some()));
         let is_new_and_small = record.is_none() && source.as_ref().is_some_and(is_small);
         let presumes_absence = may_presume && traits.distant && is_new_and_small && target == Seen::NotLooked;
+        // A scan reads the records after it has listed the target, so a listing that disagrees may just be older.
         let target = match target {
-            Seen::Present(stat) if !stat.partial => Some(stat),
-            Seen::Present(stat) if recorded.is_some_and(|recorded| stat.same_version(recorded)) => recorded.cloned(),
-            Seen::Absent if !traits.folds_case => None,
+            Seen::Present(stat) if recorded.is_some_and(|recorded| stat.same_version(recorded)) => {
+                if stat.partial {
+                    recorded.cloned()
+                } else {
+                    Some(stat)
+                }
+            }
+            Seen::Present(stat) if !stat.partial && record.is_none() => Some(stat),
+            Seen::Absent if !traits.folds_case && record.is_none() => None,
             Seen::NotLooked if unasked || presumes_absence || (source.is_none() && record.is_none()) => {
                 recorded.cloned()
             }
@@ -182,7 +189,16 @@ impl Pass<'_> {
         if (job.only_settles && !look.is_still()) || self.is_left_out(&look, job)? {
             return Ok(Outcome::Done);
         }
-        let linked = look.source.as_ref().filter(|stat| stat.hard_linked).and_then(|stat| stat.inode);
+        // The directory may have moved before the claim, and a copy in its successor could not be recorded yet.
+        let is_new = look.source.is_some() && look.record.is_none();
+        if let Some(parent) = look.path.parent().filter(|_| is_new)
+            && !self.engine.catalogue.has_directory(&parent)?
+        {
+            return Ok(Outcome::Busy);
+        }
+        // The copy may still have a name that the source has lost.
+        let is_shared = look.target.as_ref().is_some_and(|target| target.hard_linked);
+        let linked = look.source.as_ref().filter(|stat| stat.hard_linked || is_shared).and_then(|stat| stat.inode);
         let _inode_claim = match linked.map(|inode| self.engine.claims.take(Subject::Inode(inode.number))) {
             Some(None) => return Ok(Outcome::Busy),
             claim => claim,

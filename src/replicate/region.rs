@@ -64,22 +64,12 @@ impl Pass<'_> {
         walk.run(vec![scanner.descend(root.clone(), is_new)], &scanner);
 
         let scanner = Scanner { room_made: true, ..scanner };
-        let replaced = std::mem::take(&mut *found.replaced.lock());
-        let wanted: HashSet<_> = replaced.iter().filter_map(|(_, _, new)| *new).collect();
-        for (path, ..) in replaced.iter().filter(|(_, old, _)| old.is_some_and(|old| wanted.contains(&old))) {
-            found.doomed.lock().extend(
-                self.park(path)
-                    .or_else(|error| if error.fault == Fault::Changed { Ok(None) } else { Err(error) })?
-                    .map(|path| (Doomed { path, foreign: false, is_file: false }, false)),
-            );
-        }
-        for chunk in replaced.chunks(ROWS_AT_ONCE) {
-            walk.run_rows(chunk.iter().map(|(path, ..)| unseen(path.clone())).collect(), &scanner);
-        }
-        if !scanner.carries_on() {
-            return Ok(Verdict::Wait);
-        }
-        if !scanner.remove_doomed()? {
+        let mut parked = Vec::new();
+        let replaced = scanner.replace(&mut parked);
+        // Whatever becomes of this scan, no other may find them: they lie in the root.
+        parked.into_iter().for_each(|path| scanner.hand_over(path, false, Lane::Quick, None));
+        replaced?;
+        if !scanner.carries_on() || !scanner.remove_doomed()? {
             return Ok(Verdict::Wait);
         }
         if let Some(progress) = progress {
@@ -194,6 +184,24 @@ impl Scanner<'_> {
         kind(&*self.pass.engine.source)
             .zip(kind(&*self.pass.engine.target))
             .is_some_and(|(source, target)| source != target)
+    }
+
+    /// Sees to the names that have another inode now. An old copy that is wanted under another of them is parked first.
+    fn replace(&self, parked: &mut Vec<RelPath>) -> Result<()> {
+        let pass = self.pass;
+        let replaced = std::mem::take(&mut *self.found.replaced.lock());
+        let wanted: HashSet<_> = replaced.iter().filter_map(|(_, _, new)| *new).collect();
+        for (path, ..) in replaced.iter().filter(|(_, old, _)| old.is_some_and(|old| wanted.contains(&old))) {
+            match pass.park(path) {
+                Err(error) if error.fault == Fault::Changed => {}
+                name => parked.extend(name?),
+            }
+        }
+        let walk = pass.engine.walk(pass.connection.pace);
+        for chunk in replaced.chunks(ROWS_AT_ONCE) {
+            walk.run_rows(chunk.iter().map(|(path, ..)| unseen(path.clone())).collect(), self);
+        }
+        Ok(())
     }
 
     /// False if they must wait for a wider scan.

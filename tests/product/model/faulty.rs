@@ -1,13 +1,17 @@
-//! A store that can dawdle or fail at any call, before or after the call takes effect.
+//! A store that can dawdle, pause or fail at any call, before or after the call takes effect.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
 use livemirror::path::RelPath;
 use livemirror::store::{
     Access, Content, Entry, Error, Fault, Listing, Put, Result, RootId, Stat, Store, Traits, Written,
 };
+use parking_lot::Mutex;
+
+use crate::support::PATIENCE;
 
 pub struct Faulty {
     inner: Arc<dyn Store>,
@@ -15,22 +19,43 @@ pub struct Faulty {
     steps_left: AtomicI64,
     /// At how many of a hundred steps it pauses.
     dawdling: u8,
+    pause: Mutex<Option<(&'static str, SyncSender<()>)>>,
+}
+
+/// Holds one call, after it has acted, until this is dropped.
+pub struct Pause(Receiver<()>);
+
+impl Pause {
+    pub fn await_call(&self) {
+        self.0.recv_timeout(PATIENCE).expect("the call never came");
+    }
+}
+
+/// Sleeps so many times in a hundred, now and then for longer than the engine waits for a claim.
+pub fn dawdle(percent: u8) {
+    if fastrand::u8(..100) < percent {
+        std::thread::sleep(Duration::from_micros(100 << fastrand::u8(..10)));
+    }
 }
 
 impl Faulty {
     pub fn new(inner: Arc<dyn Store>, dawdling: u8) -> Arc<Self> {
-        Arc::new(Self { inner, steps_left: AtomicI64::new(i64::MAX), dawdling })
+        Arc::new(Self { inner, steps_left: AtomicI64::new(i64::MAX), dawdling, pause: Mutex::default() })
     }
 
     pub fn fail_after(&self, steps: i64) {
         self.steps_left.store(steps, SeqCst);
     }
 
-    fn call<T>(&self, call: impl FnOnce(&dyn Store) -> Result<T>) -> Result<T> {
+    pub fn pause_after(&self, name: &'static str) -> Pause {
+        let (sender, receiver) = sync_channel(0);
+        *self.pause.lock() = Some((name, sender));
+        Pause(receiver)
+    }
+
+    fn call<T>(&self, name: &str, call: impl FnOnce(&dyn Store) -> Result<T>) -> Result<T> {
         let step = || {
-            if fastrand::u8(..100) < self.dawdling {
-                std::thread::sleep(Duration::from_micros(100 << fastrand::u8(..9)));
-            }
+            dawdle(self.dawdling);
             if self.steps_left.fetch_sub(1, SeqCst) > 0 {
                 Ok(())
             } else {
@@ -39,14 +64,18 @@ impl Faulty {
         };
         step()?;
         let result = call(&*self.inner);
-        step().and(result)
+        let result = step().and(result);
+        let pause = self.pause.lock().take_if(|(paused, _)| *paused == name);
+        // The first message wakes the test, and nobody receives the second.
+        pause.iter().for_each(|(_, test)| _ = test.send(()).and_then(|()| test.send(())));
+        result
     }
 }
 
 macro_rules! forward {
     ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
         $(fn $name(&self, $($argument: $kind),*) -> Result<$result> {
-            self.call(|store| store.$name($($argument),*))
+            self.call(stringify!($name), |store| store.$name($($argument),*))
         })*
     };
 }

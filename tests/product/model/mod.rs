@@ -4,6 +4,7 @@
 mod captures;
 pub mod changes;
 mod faulty;
+mod races;
 mod story;
 
 use std::collections::{BTreeMap, HashMap};
@@ -36,9 +37,15 @@ struct History {
     story: Story,
     source: PathBuf,
     target: Location,
-    state: PathBuf,
     capture: Arc<Hints>,
-    running: Option<(Migration, Arc<Faulty>)>,
+    running: Option<Running>,
+    scratch: Scratch,
+}
+
+struct Running {
+    migration: Migration,
+    source: Arc<Faulty>,
+    target: Arc<Faulty>,
 }
 
 fn open(location: &Location, access: Access) -> Arc<dyn Store> {
@@ -82,15 +89,43 @@ pub fn snapshot(store: &dyn Store, top: &RelPath, with_links: bool) -> BTreeMap<
 }
 
 impl History {
+    fn new(seed: u64, capture: captures::Kind, bucket: Option<&TestBucket>) -> Self {
+        let scratch = if matches!(capture, captures::Kind::Overlay { .. }) {
+            Scratch::with_private_mounts()
+        } else {
+            Scratch::new()
+        };
+        let source = scratch.path("source");
+        let target = bucket.map_or(Location::Directory(scratch.path("target")), |bucket| {
+            Location::parse(bucket.url(&seed.to_string())).unwrap()
+        });
+        std::fs::create_dir(&source).unwrap();
+        put(&*open(&target, Access::Create), &RelPath::new(FOREIGN).unwrap(), b"theirs").unwrap();
+        let capture = Hints::start(capture, &source, &scratch);
+        let story = Story::new(format!("seed {seed} in {}", scratch.root().display()));
+        let mut rng = Rng::with_seed(seed);
+        let menu = Menu::random(&mut rng);
+        Self { seed, rng, menu, story, source, target, capture, running: None, scratch }
+    }
+
+    fn running(&self) -> &Running {
+        self.running.as_ref().unwrap()
+    }
+
+    fn stop(&mut self) {
+        self.running.take().unwrap().migration.stop();
+    }
+
     fn start(&mut self) {
         // Stores that dawdle widen the races between the engine's threads.
         let dawdling = [0, 4, 16][(self.seed / 3 % 3) as usize];
+        let source = Faulty::new(self.capture.source_store(&self.source), dawdling);
         let target = Faulty::new(self.target.store(&Settings::default()), dawdling);
         let migration = Migration::open(Setup {
             name: self.story.name.clone(),
-            source: Faulty::new(self.capture.source_store(&self.source), dawdling),
+            source: source.clone(),
             target: target.clone(),
-            directory: self.state.clone(),
+            directory: self.scratch.path("state"),
             options: Options { live: true, in_place: self.seed.is_multiple_of(5), ..Options::default() },
             exclusions: Exclusions::default(),
             capture: Some(self.capture.clone()),
@@ -100,7 +135,7 @@ impl History {
         .unwrap();
         self.capture.send_to(migration.sink());
         migration.start(Scan::Source).unwrap();
-        self.running = Some((migration, target));
+        self.running = Some(Running { migration, source, target });
     }
 
     fn change(&mut self, count: usize) {
@@ -118,9 +153,9 @@ impl History {
         }
     }
 
-    fn check(&mut self, make_gate: fn(&Migration, RelPath) -> Gate, scope: RelPath) {
+    fn check(&self, make_gate: fn(&Migration, RelPath) -> Gate, scope: RelPath) {
         self.story.tell(format!("gate {scope}"));
-        let (migration, _) = self.running.as_ref().unwrap();
+        let migration = &self.running().migration;
         let gate = make_gate(migration, scope.clone());
         let story = &self.story;
         assert!(gate.wait(PATIENCE), "{}the gate stayed open: {:#?}", story, migration.status());
@@ -155,7 +190,7 @@ impl History {
 
     fn step(&mut self) {
         let (count, steps) = (self.rng.usize(1..12), self.rng.i64(0..60));
-        let target = self.running.as_ref().unwrap().1.clone();
+        let target = self.running().target.clone();
         match self.rng.u8(..12) {
             0 => {
                 self.story.tell(format!("outage after {steps} steps"));
@@ -170,7 +205,7 @@ impl History {
                 if kind > 1 {
                     target.fail_after(0);
                 }
-                self.running.take().unwrap().0.stop();
+                self.stop();
                 self.story.tell("stopped");
                 self.change(count / 2);
                 self.story.tell("started");
@@ -198,24 +233,12 @@ impl History {
 }
 
 fn run_history(seed: u64, capture: captures::Kind, bucket: Option<&TestBucket>) {
-    let scratch =
-        if matches!(capture, captures::Kind::Overlay { .. }) { Scratch::with_private_mounts() } else { Scratch::new() };
-    let (source, state) = (scratch.path("source"), scratch.path("state"));
-    let target = bucket.map_or(Location::Directory(scratch.path("target")), |bucket| {
-        Location::parse(bucket.url(&seed.to_string())).unwrap()
-    });
-    std::fs::create_dir(&source).unwrap();
-    put(&*open(&target, Access::Create), &RelPath::new(FOREIGN).unwrap(), b"theirs").unwrap();
-    let capture = Hints::start(capture, &source, &scratch);
-    let story = Story::new(format!("seed {seed} in {}", scratch.root().display()));
-    let mut rng = Rng::with_seed(seed);
-    let menu = Menu::random(&mut rng);
-    let mut history = History { seed, rng, menu, story, source, target, state, capture, running: None };
+    let mut history = History::new(seed, capture, bucket);
     history.change(10);
     history.start();
     (0..8).for_each(|_| history.step());
     history.check(Migration::gate, RelPath::root());
-    history.running.take().unwrap().0.stop();
+    history.stop();
 }
 
 /// `LIVEMIRROR_SEEDS=first..end` chooses other histories.

@@ -11,6 +11,8 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use super::faulty::dawdle;
+
 /// By the name of the migration.
 static STORIES: LazyLock<Mutex<HashMap<String, Arc<Mutex<String>>>>> = LazyLock::new(|| {
     let engine = Targets::new().with_target("livemirror::replicate", Level::TRACE);
@@ -60,6 +62,10 @@ impl<S: Subscriber> Layer<S> for Listener {
         let text = STORIES.lock().get(migration.trim_matches('"')).cloned();
         if let Some(mut text) = text.as_deref().map(Mutex::lock).filter(|text| text.len() < LONGEST) {
             writeln!(text, "    {message}").unwrap();
+        }
+        // A worker that stalls between two steps meets the races of a busy machine.
+        if message.starts_with("work") {
+            dawdle(5);
         }
     }
 }
