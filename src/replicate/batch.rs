@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use tokio::sync::Semaphore;
 
-use super::claims::Subject;
+use super::claims::Reach;
 use super::pass::Pass;
 use super::reader::Reader;
 use super::reconcile::{Job, Look, Outcome};
@@ -65,24 +65,28 @@ impl Pass<'_> {
         let (started, job) = (Instant::now(), &Job { intended: true, batches: true, ..job.clone() });
         let (mut outcomes, mut files, mut claims) = (Vec::new(), Vec::new(), Vec::new());
         for row in rows {
-            let claim = self.claim(Subject::Entry, &row.path);
-            outcomes.push(match claim.as_ref().map_or(Ok(Outcome::Busy), |_| self.reconcile_claimed(row, job)) {
-                Ok(Outcome::Batched(file)) => {
-                    files.push(*file);
-                    claims.push((outcomes.len(), claim));
-                    Ok(Outcome::Busy)
-                }
-                outcome => outcome,
-            });
+            let mut claim = self.claim(Reach::Entry, &row.path);
+            outcomes.push(
+                match claim.as_mut().map_or(Ok(Outcome::Busy), |claim| self.reconcile_claimed(claim, row, job)) {
+                    Ok(Outcome::Batched(file)) => {
+                        files.push(*file);
+                        claims.push((outcomes.len(), claim));
+                        Ok(Outcome::Busy)
+                    }
+                    outcome => outcome,
+                },
+            );
         }
         let written = self.engine.target.put_all(&files);
         for ((file, written), (index, _claim)) in files.into_iter().zip(written).zip(claims) {
+            let look = Look { path: file.path, source: None, target: None, record: None, presumes_absence: false };
+            let written =
+                self.writing(&[], || written.inspect_err(|error| self.own_if_arrived(&look, &file.entry.stat, error)));
             outcomes[index] = written.and_then(|written| {
                 crash_point::reached("written");
                 self.engine.tally.copied(written.bytes_sent);
                 let hashes = Some(Vec::from_iter((!file.bytes.is_empty()).then(|| hash_block(&file.bytes))));
                 let sent = Sent { target: written.stat, hashes, bytes: Some(written.bytes_sent), mixed: false };
-                let look = Look { path: file.path, source: None, target: None, record: None, presumes_absence: false };
                 self.engine.touch(look.path.parent());
                 self.record(&look, &file.entry, sent, job, job.flushed_at, started)
             });

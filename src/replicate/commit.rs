@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::claims::Subject;
+use super::claims::Reach;
 use super::engine::{Connection, Engine, State};
 use super::pass::Pass;
 use super::plan::{is_replaced, is_unchanged};
@@ -76,6 +76,11 @@ impl Engine {
         flushed
     }
 
+    /// Makes the next scan that enters the directory set its attributes, if its record is still this one.
+    pub fn unsettle(&self, directory: &RelPath, record: &Record) -> Result<()> {
+        self.catalogue.replace(directory, record, Record { trust: Trust::Unsettled, ..record.clone() }, None)
+    }
+
     fn finish_directories(self: &Arc<Self>, connection: &Arc<Connection>, touched: Vec<&RelPath>) {
         if connection.add_only {
             return;
@@ -84,9 +89,13 @@ impl Engine {
             let work = Work::new(path.clone(), None, FIRST);
             let pass = Pass::new(self, connection.clone(), &work);
             if let Err(error) = pass.finish_directory(path) {
-                // What is in the way may be a rename of a directory above, which leaves the work behind.
+                // A rename of a directory above would leave the retry behind.
                 if error.fault == Fault::Changed {
                     self.touch(Some(path.clone()));
+                } else if let Ok(Some(record)) = self.catalogue.get(path)
+                    && record.source.is_directory()
+                {
+                    let _ = self.unsettle(path, &record);
                 }
                 let (work, due) = self.failed(work.clone(), &pass.diagnose(error));
                 self.add(work, due);
@@ -98,7 +107,7 @@ impl Engine {
 impl Pass<'_> {
     fn finish_directory(&self, path: &RelPath) -> Result<()> {
         let engine = self.engine;
-        let _claim = self.claim(Subject::Entry, path).ok_or_else(|| changed(path))?;
+        let _claim = self.claim(Reach::Entry, path).ok_or_else(|| changed(path))?;
         let Some(record) = engine.catalogue.get(path)?.filter(|record| record.source.is_directory()) else {
             return Ok(());
         };
@@ -106,8 +115,8 @@ impl Pass<'_> {
         match engine.source.stat(path)?.filter(is_the_same) {
             Some(source) if self.is_finished(path, &source, &record)? => Ok(()),
             Some(source) => self.write_directory_attributes(path, &source),
-            // It has moved on, and the scan that finds it must see that it needs its attributes.
-            None => engine.catalogue.put(path, Record { trust: Trust::Unsettled, ..record }, None),
+            // It has moved on.
+            None => engine.unsettle(path, &record),
         }
     }
 

@@ -79,13 +79,20 @@ impl Engine {
             let blank = Stat { kind: Kind::Directory, ..Stat::default() };
             self.catalogue.put(&RelPath::root(), Record::new(blank.clone(), blank, Trust::Unsettled), None)?;
         }
-        self.recover(&target)?;
         self.tally.name_losses(&self.name, &target);
 
         let lane = self.options.transfers.unwrap_or(LEAST_LANE.max(pace.threads / 8));
         let limits = [pace.threads, lane, LEAST_LANE, lane];
         let roots_checked = Mutex::new(Instant::now());
-        let mut state = self.state.lock();
+        // A write that was under way all through a recovery may fail only now, and needs another.
+        let mut state = loop {
+            let reported = self.state.lock().outages_reported;
+            self.recover(&target)?;
+            let state = self.state.lock();
+            if state.outages_reported == reported {
+                break state;
+            }
+        };
         state.connection = Some(Arc::new(Connection {
             source,
             target,

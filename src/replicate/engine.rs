@@ -57,6 +57,7 @@ pub struct State {
     pub has_started: bool,
     pub has_connected: bool,
     pub outage: Option<(Instant, Error)>,
+    pub outages_reported: u64,
     /// A flush failed, so what it should have covered must be written again.
     pub writes_lost: bool,
     pub workers: usize,
@@ -182,7 +183,10 @@ impl Engine {
     /// Pauses all work until both stores can be reached again.
     pub fn begin_outage(&self, error: Error) {
         // Every call that was in flight reports the same outage, each in its own words.
-        if self.state.lock().outage.is_none() {
+        let mut state = self.state.lock();
+        state.outages_reported += 1;
+        if state.outage.is_none() {
+            drop(state);
             self.prolong_outage(error);
         }
     }

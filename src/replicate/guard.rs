@@ -40,9 +40,18 @@ pub fn explain(hold: &Hold) -> String {
     }
 }
 
+fn is_mass(hold: &Hold) -> bool {
+    matches!(hold.cause, Cause::MassRemoval { .. })
+}
+
 impl Pass<'_> {
     pub fn is_held(&self, path: &RelPath) -> bool {
         self.engine.manifest.lock().holds.iter().any(|hold| hold.path.overlaps(path))
+    }
+
+    /// Meanwhile the rename of a directory, or a folded region, is no witness: what it lacks may be what is held.
+    pub fn holds_removals(&self) -> bool {
+        self.engine.manifest.lock().holds.iter().any(|hold| !hold.confirmed && is_mass(hold))
     }
 
     /// Those that this work, being a scan over them, will have carried out when it is done.
@@ -56,12 +65,28 @@ impl Pass<'_> {
         self.engine.manifest.lock().holds.iter().filter(is_covered).cloned().collect()
     }
 
-    pub fn drop_holds(&self, spent: &[Hold]) -> Result<()> {
+    /// Drops these, and any beneath this work that has no copies left to hold.
+    pub fn drop_holds(&self, mut spent: Vec<Hold>) -> Result<()> {
+        let is_beneath = |hold: &&Hold| is_mass(hold) && self.work.path.contains(&hold.path);
+        let holds: Vec<_> = self.engine.manifest.lock().holds.iter().filter(is_beneath).cloned().collect();
+        for hold in holds {
+            spent.extend(self.engine.catalogue.get(&hold.path)?.is_none().then_some(hold));
+        }
         if spent.is_empty() {
             Ok(())
         } else {
             self.engine.amend(|manifest| manifest.holds.retain(|hold| !spent.contains(hold)))
         }
+    }
+
+    pub fn move_holds(&self, from: &RelPath, to: &RelPath) -> Result<()> {
+        self.engine.amend(|manifest| {
+            for hold in manifest.holds.iter_mut().filter(|hold| is_mass(hold)) {
+                if let Some(below) = hold.path.below(from) {
+                    hold.path = to.join(&below);
+                }
+            }
+        })
     }
 
     fn hold(&self, hold: Hold) -> Result<()> {
@@ -94,16 +119,17 @@ impl Pass<'_> {
         let files = toll.files();
         let cause = Cause::MassRemoval { digest: digest ^ files };
         let holds = engine.manifest.lock().holds.clone();
-        let is_mass = |hold: &&Hold| matches!(hold.cause, Cause::MassRemoval { .. });
         let confirmed =
-            holds.iter().any(|hold| hold.confirmed && hold.path == *scope && (hold.cause == cause || !is_mass(&hold)));
+            holds.iter().any(|hold| hold.confirmed && hold.path == *scope && (hold.cause == cause || !is_mass(hold)));
         if files > 0 && !confirmed && !engine.options.allow_mass_delete {
             let is_wider = |path: &RelPath| path != scope && path.contains(scope);
-            if holds.iter().filter(is_mass).any(|hold| is_wider(&hold.path)) {
+            if holds.iter().any(|hold| is_mass(hold) && is_wider(&hold.path)) {
                 return Ok(Some(Vec::new()));
             }
             let is_counting = |work: &super::work::Work| {
-                work.scan > Some(Scan::Arrival) && work.failure.is_none() && is_wider(&work.path)
+                (work.scan > Some(Scan::Arrival) || (work.scan.is_some() && work.witnessed))
+                    && work.failure.is_none()
+                    && is_wider(&work.path)
             };
             if engine.state.lock().pending.at_or_above(scope).any(is_counting) {
                 return Ok(None);
@@ -119,7 +145,7 @@ impl Pass<'_> {
         }
         engine.amend(|manifest| {
             manifest.holds.retain(|hold| {
-                !(scope.contains(&hold.path) && (is_mass(&hold) || (hold.confirmed && hold.path == *scope)))
+                !(scope.contains(&hold.path) && (is_mass(hold) || (hold.confirmed && hold.path == *scope)))
             })
         })?;
         Ok(Some(doomed))

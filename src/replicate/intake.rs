@@ -17,10 +17,14 @@ impl Engine {
         let mut expanded = Vec::with_capacity(hints.len());
         for hint in hints {
             match hint {
-                Hint::Linked { inode } => match self.catalogue.with_inode(inode, usize::MAX) {
-                    Ok(names) => expanded.extend(names.into_iter().map(|(path, _)| Hint::Changed(path))),
-                    Err(_) => expanded.push(Hint::Region { path: RelPath::root(), witnessed: false }),
-                },
+                Hint::Linked { inode } => {
+                    // A first copy that is under way has no record yet.
+                    expanded.extend(self.claims.name_of(inode).map(Hint::Changed));
+                    match self.catalogue.with_inode(inode, usize::MAX) {
+                        Ok(names) => expanded.extend(names.into_iter().map(|(path, _)| Hint::Changed(path))),
+                        Err(_) => expanded.push(Hint::Region { path: RelPath::root(), witnessed: false }),
+                    }
+                }
                 other => expanded.push(other),
             }
         }

@@ -3,7 +3,7 @@
 //! An inode match only chooses where to start. The moved record keeps the source's old stat, so the
 //! file's contents are then compared as for any other change.
 
-use super::claims::Subject;
+use super::claims::Reach;
 use super::pass::Pass;
 use super::plan::{Twin, is_ours, is_replaced, is_same_file};
 use super::reconcile::{LARGE, Look, changed};
@@ -25,11 +25,6 @@ pub fn is_parked(path: &RelPath) -> bool {
 }
 
 impl Pass<'_> {
-    pub fn as_target_sees(&self, path: &RelPath) -> RelPath {
-        let folded = self.connection.target.folds_case.then(|| RelPath::new(fold_case(path.as_bytes())).ok());
-        folded.flatten().unwrap_or_else(|| path.clone())
-    }
-
     pub fn find_twin(&self, look: &Look) -> Result<Option<Twin>> {
         let engine = self.engine;
         let Some((source, inode)) = look.source.as_ref().and_then(|source| Some((source, source.inode?))) else {
@@ -109,8 +104,8 @@ impl Pass<'_> {
     /// Puts the twin's copy at the looked-at path. False if the twin is in use, or either has changed.
     pub fn bring(&self, twin: &Twin, look: &mut Look, link: bool) -> Result<bool> {
         let engine = self.engine;
-        let subject = if twin.target.is_directory() { Subject::Subtree } else { Subject::Entry };
-        let Some(_claim) = self.claim(subject, &twin.path) else { return Ok(false) };
+        let reach = if twin.target.is_directory() { Reach::Subtree } else { Reach::Entry };
+        let Some(_claim) = self.claim(reach, &twin.path) else { return Ok(false) };
         if engine.catalogue.get(&twin.path)?.as_ref() != Some(&twin.record) {
             return Ok(false);
         }
@@ -165,6 +160,7 @@ impl Pass<'_> {
             self.trace(format_args!("{way:?} from {from} to {to}"));
             crash_point::reached("relocated");
             if way == Way::Rename {
+                self.move_holds(from, to)?;
                 engine.catalogue.rename(from, to)?;
                 self.take_along(from, to, target.is_directory());
             }
@@ -231,7 +227,7 @@ impl Pass<'_> {
     /// readable under the old name too.
     pub fn park(&self, path: &RelPath) -> Result<Option<RelPath>> {
         let (engine, traits) = (self.engine, &self.connection.target);
-        let Some(_claim) = self.claim(Subject::Subtree, path) else { return Err(changed(path)) };
+        let Some(_claim) = self.claim(Reach::Subtree, path) else { return Err(changed(path)) };
         let (Some(record), Some(target)) = (engine.catalogue.get(path)?, engine.target.stat(path)?) else {
             return Ok(None);
         };
@@ -259,7 +255,7 @@ impl Pass<'_> {
             () => return Ok(None),
         };
         let parked = parked_name(path, &record.source);
-        let Some(_parked_claim) = self.claim(Subject::Subtree, &parked) else { return Ok(None) };
+        let Some(_parked_claim) = self.claim(Reach::Subtree, &parked) else { return Ok(None) };
         match self.relocate(&Twin { path: path.clone(), record, target, moved: true }, &parked, way) {
             Err(error) if super::engine::is_outage(&error) => Err(error),
             // Parking only saves a transfer.

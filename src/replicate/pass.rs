@@ -53,7 +53,7 @@ impl<'a> Pass<'a> {
         self.trace(format_args!("begins as {}", self.work.describe()));
         let confirmed = self.confirmed_holds();
         let verdict = self.try_run().and_then(|verdict| match verdict {
-            Verdict::Done { .. } => self.drop_holds(&confirmed).map(|()| verdict),
+            Verdict::Done { .. } => self.drop_holds(confirmed).map(|()| verdict),
             unfinished => Ok(unfinished),
         });
         let verdict = verdict.unwrap_or_else(|error| Verdict::Failed(self.diagnose(error)));
@@ -91,7 +91,7 @@ impl<'a> Pass<'a> {
         }
         let outcome = self.settle(path)?;
         // Even a file that came and went, or is excluded, has moved its directory's mtime.
-        if !self.work.hot {
+        if !self.work.hot || self.work.witnessed {
             self.engine.touch(path.parent());
         }
         match outcome {
@@ -209,13 +209,16 @@ impl<'a> Pass<'a> {
 
     fn remove_one(&self, path: &RelPath) -> Result<bool> {
         self.drain_names();
+        let is_holding = self.holds_removals();
+        let is_tree = is_holding && self.engine.catalogue.has_directory(path)?;
+        let vouches = |work: &Work| !is_holding || (!is_tree && work.path == *path && work.scan.is_none());
         let witnessed = {
             let mut state = self.engine.state.lock();
             if state.keeps.forbid_removal(path, &self.work.keeps, &self.work.first_refused) {
                 self.engine.free_keeps_soon(&mut state);
                 return Ok(false);
             }
-            state.pending.at_or_above(path).any(|work| work.witnessed)
+            state.pending.at_or_above(path).any(|work| work.witnessed && vouches(work))
         };
         let doomed = vec![Doomed { path: path.clone(), foreign: false, is_file: false }];
         let Some(doomed) = (if witnessed { Some(doomed) } else { self.pass_guard(path, doomed, 0)? }) else {

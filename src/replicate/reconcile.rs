@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::batch::is_small;
-use super::claims::{Claim, Subject};
+use super::claims::{Claim, Reach};
 use super::moves::is_parked;
 use super::pass::Pass;
 use super::plan::{Action, Facts, Rules, is_replaced, plan};
 use super::work::{Lane, Work};
 use super::{Overwrite, engine::is_outage};
-use crate::catalogue::{Intent, Record, Trust};
+use crate::catalogue::{Intended, Intent, Record, Trust};
 use crate::crash_point;
 use crate::path::RelPath;
 use crate::scan::{Row, Seen};
@@ -99,8 +99,10 @@ impl Look {
 }
 
 impl Pass<'_> {
-    pub fn claim(&self, subject: fn(RelPath) -> Subject, path: &RelPath) -> Option<Claim<'_>> {
-        self.engine.claims.take(subject(self.as_target_sees(path)))
+    /// None is given during an outage: a write may be in doubt, and only recovery can tell what became of it.
+    pub fn claim(&self, reach: Reach, path: &RelPath) -> Option<Claim<'_>> {
+        let claim = self.engine.claims.take(reach, &self.connection.target, path);
+        claim.filter(|_| self.engine.state.lock().connection.is_some())
     }
 
     pub fn rules(&self, path: &RelPath) -> Rules<'_> {
@@ -178,11 +180,11 @@ impl Pass<'_> {
     }
 
     pub fn reconcile(&self, row: Row, job: &Job) -> Result<Outcome> {
-        let Some(_claim) = self.claim(Subject::Entry, &row.path) else { return Ok(Outcome::Busy) };
-        self.reconcile_claimed(row, job)
+        let Some(mut claim) = self.claim(Reach::Entry, &row.path) else { return Ok(Outcome::Busy) };
+        self.reconcile_claimed(&mut claim, row, job)
     }
 
-    pub fn reconcile_claimed(&self, row: Row, job: &Job) -> Result<Outcome> {
+    pub fn reconcile_claimed(&self, claim: &mut Claim<'_>, row: Row, job: &Job) -> Result<Outcome> {
         let listed = matches!(row.target, Seen::Present(_));
         let intended = row.source.stat().filter(|_| job.intended).cloned();
         let mut look = self.look(row, job)?;
@@ -196,13 +198,10 @@ impl Pass<'_> {
         {
             return Ok(Outcome::Busy);
         }
-        // The copy may still have a name that the source has lost.
-        let is_shared = look.target.as_ref().is_some_and(|target| target.hard_linked);
-        let linked = look.source.as_ref().filter(|stat| stat.hard_linked || is_shared).and_then(|stat| stat.inode);
-        let _inode_claim = match linked.map(|inode| self.engine.claims.take(Subject::Inode(inode.number))) {
-            Some(None) => return Ok(Outcome::Busy),
-            claim => claim,
-        };
+        let inode = look.source.as_ref().filter(|stat| !stat.is_directory()).and_then(|stat| stat.inode);
+        if inode.is_some_and(|inode| !claim.include_inode(inode.number, &look.path)) {
+            return Ok(Outcome::Busy);
+        }
         if self.connection.target.folds_case && !listed {
             self.look_after_all(&mut look)?;
             self.untangle_case(&mut look)?;
@@ -310,19 +309,24 @@ impl Pass<'_> {
     }
 
     /// Runs writes to the target under their intents. After an outage nobody knows what arrived, so
-    /// the intents then stay for recovery.
+    /// the intents then stay for recovery, and work is paused before the caller's claims go.
     pub fn writing<T>(&self, intents: &[Intent], write: impl FnOnce() -> Result<T>) -> Result<T> {
-        if intents.is_empty() {
-            return write();
-        }
-        self.engine.mark_unclean()?;
-        let intended = self.engine.catalogue.intend(intents)?;
-        crash_point::reached("intended");
+        let intend = || {
+            self.engine.mark_unclean()?;
+            self.engine.catalogue.intend(intents).inspect(|_| crash_point::reached("intended"))
+        };
+        let intended = (!intents.is_empty()).then(intend).transpose()?;
         let result = write();
-        if !result.as_ref().is_err_and(is_outage) {
-            intended.finish();
+        match result.as_ref().err().filter(|error| is_outage(error)) {
+            Some(outage) => {
+                drop(intended);
+                self.engine.begin_outage(outage.clone());
+            }
+            None => intended.into_iter().for_each(Intended::finish),
         }
-        self.engine.touch(None);
+        if !intents.is_empty() {
+            self.engine.touch(None);
+        }
         result
     }
 
@@ -337,7 +341,10 @@ impl Pass<'_> {
         let entry = self.describe_directory(path, seen)?;
         let intent = intended.is_none().then(|| Intent::Write { path: path.clone(), source: entry.stat.clone() });
         self.writing(intent.as_slice(), || {
-            let made = engine.target.make_directory(path, &entry)?;
+            let made = engine
+                .target
+                .make_directory(path, &entry)
+                .inspect_err(|error| self.own_if_arrived(look, &entry.stat, error))?;
             crash_point::reached("directory-made");
             if look.record.is_some() {
                 engine.catalogue.remove(path)?;

@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::claims::{Claim, Reach, as_target_sees};
 use super::engine::{Engine, is_outage};
+use super::pass::Pass;
+use super::reconcile::Look;
 use super::work::{FIRST, Work};
 use crate::catalogue::{Intent, Record, Trust};
 use crate::path::RelPath;
 use crate::scan::run_tasks;
-use crate::store::{Result, Stat, Traits};
+use crate::store::{Error, Fault, Result, Stat, Traits};
 
 /// The versions that each path may hold, oldest first.
 type Writes = BTreeMap<RelPath, Vec<Stat>>;
@@ -45,7 +48,7 @@ impl Engine {
                 Intent::Leftover { path, token } => pardon(self.target.abandon(&path, Some(&token)))?,
                 Intent::Rename { from, to } => {
                     spread(&mut writes, &from, &to);
-                    pardon(self.follow_rename(&from, &to))?;
+                    pardon(self.follow_rename(&from, &to, traits))?;
                     renames.push((from, to));
                 }
             }
@@ -54,11 +57,11 @@ impl Engine {
         for (index, (from, to)) in renames.iter().enumerate().rev() {
             let is_tree = writes.get(to).is_some_and(|versions| versions.iter().any(Stat::is_directory));
             let mut name = to.clone();
-            pardon(self.follow_rename(&name, from))?;
+            pardon(self.follow_rename(&name, from, traits))?;
             for (old, new) in renames[index + 1..].iter().take_while(|_| is_tree) {
                 if let Some(below) = name.below(old) {
                     name = new.join(&below);
-                    pardon(self.follow_rename(&name, from))?;
+                    pardon(self.follow_rename(&name, from, traits))?;
                 }
             }
             spread(&mut writes, to, from);
@@ -86,9 +89,23 @@ impl Engine {
         Ok(())
     }
 
+    /// Work that began before the outage may still be at the path.
+    fn await_claim(&self, reach: Reach, path: &RelPath, traits: &Traits) -> Result<Claim<'_>> {
+        loop {
+            match self.claims.take(reach, traits, path) {
+                Some(claim) => return Ok(claim),
+                None => self.check_stopping().map_err(|error| Error { fault: Fault::Outage, ..error })?,
+            }
+        }
+    }
+
     /// Moves the record if the target has its copy at `to` and nothing at `from`.
-    fn follow_rename(&self, from: &RelPath, to: &RelPath) -> Result<()> {
-        let Some(record) = self.catalogue.get(from)?.filter(|_| !from.overlaps(to)) else { return Ok(()) };
+    fn follow_rename(&self, from: &RelPath, to: &RelPath, traits: &Traits) -> Result<()> {
+        if as_target_sees(traits, from).overlaps(&as_target_sees(traits, to)) {
+            return Ok(());
+        }
+        let _claims = (self.await_claim(Reach::Subtree, from, traits)?, self.await_claim(Reach::Subtree, to, traits)?);
+        let Some(record) = self.catalogue.get(from)? else { return Ok(()) };
         let is_the_copy = |stat: Option<Stat>| {
             stat.is_some_and(|stat| (stat.kind, stat.inode) == (record.target.kind, record.target.inode))
         };
@@ -100,18 +117,13 @@ impl Engine {
     }
 
     fn doubt(&self, path: &RelPath, versions: &[Stat], trust: Trust, traits: &Traits) -> Result<()> {
+        let _claim = self.await_claim(Reach::Entry, path, traits)?;
         self.target.abandon(path, None)?;
         let record = self.catalogue.get(path)?;
         let Some(target) = self.target.stat(path)? else {
             return record.map_or(Ok(()), |record| self.catalogue.put(path, Record { trust, ..record }, None));
         };
-        let is_copy = |source: &&Stat| {
-            // A power cut can keep a new file's name and time, and lose its bytes.
-            let fits = source.size == target.size || (traits.mtime_step == 1 && target.size < source.size);
-            source.kind == target.kind
-                && (target.is_directory() || (fits && traits.same_mtime(source.mtime, target.mtime)))
-        };
-        let source = match (versions.iter().rfind(is_copy), record) {
+        let source = match (versions.iter().rfind(|source| is_copy(source, &target, traits)), record) {
             // An object is durable as soon as it has an ETag.
             (_, Some(record)) if target.etag.is_some() && target.etag == record.target.etag => return Ok(()),
             (_, Some(record)) if record.target.kind == target.kind => record.source,
@@ -121,6 +133,26 @@ impl Engine {
         tracing::trace!(migration = self.name, "{path} is ours, and in doubt");
         self.catalogue.put(path, Record::new(source, target, trust), None)
     }
+}
+
+impl Pass<'_> {
+    /// A call that failed may have taken effect: a directory without its owner, or an object whose reply was lost.
+    pub fn own_if_arrived(&self, look: &Look, source: &Stat, error: &Error) {
+        let (engine, path) = (self.engine, &look.path);
+        let is_new = |now: &Stat| look.target.as_ref().is_none_or(|old| !old.same_version(now));
+        let target = (error.fault == Fault::Failed).then(|| engine.target.stat(path).ok().flatten()).flatten();
+        if let Some(target) = target.filter(|now| is_new(now) && is_copy(source, now, &self.connection.target)) {
+            // If this fails too, so will the retry.
+            let _ = engine.catalogue.put(path, Record::new(source.clone(), target, Trust::Unproven), None);
+            engine.touch(path.parent());
+        }
+    }
+}
+
+fn is_copy(source: &Stat, target: &Stat, traits: &Traits) -> bool {
+    // A power cut can keep a new file's name and time, and lose its bytes.
+    let fits = source.size == target.size || (traits.mtime_step == 1 && target.size < source.size);
+    source.kind == target.kind && (target.is_directory() || (fits && traits.same_mtime(source.mtime, target.mtime)))
 }
 
 /// Trouble with one path must not keep the migration from starting. The scan will report it.

@@ -18,7 +18,7 @@ use super::plan::{is_replaced, is_unchanged};
 use super::reconcile::{Job, Outcome};
 use super::removal::Doomed;
 use super::work::{BACKGROUND, Lane, Scan, Work};
-use crate::catalogue::{Intent, Record, Trust};
+use crate::catalogue::Intent;
 use crate::path::RelPath;
 use crate::scan::{Descend, Row, Seen, Side, Visitor, is_stores_own, run_tasks};
 use crate::store::{Error, Fault, Inode, Kind, Nanos, Result, Stat};
@@ -53,7 +53,7 @@ impl Pass<'_> {
     pub fn scan(&self, scan: Scan, is_new: bool) -> Result<Verdict> {
         let (engine, root) = (self.engine, &self.work.path);
         let (started, walk, found) = (Instant::now(), engine.walk(self.connection.pace), Found::default());
-        if self.work.hinted || self.work.witnessed {
+        if self.work.order != BACKGROUND {
             // A copy under way has no record yet, so the walk would not see that its original has gone.
             for path in engine.claims.entries_beneath(root) {
                 engine.add(Work { keeps: Vec::new(), ..self.work.derive(path, None) }, None);
@@ -90,6 +90,10 @@ impl Scanner<'_> {
         Descend { path, source: Side::List, target }
     }
 
+    fn is_witnessed(&self) -> bool {
+        self.pass.work.witnessed && !self.pass.holds_removals()
+    }
+
     fn removes_foreign(&self) -> bool {
         self.scan == Scan::TwoWay && self.pass.engine.options.removes_foreign()
     }
@@ -100,6 +104,7 @@ impl Scanner<'_> {
         let mut work = Work {
             lane,
             hinted: scanning.hinted,
+            witnessed: self.is_witnessed(),
             attempts: scanning.attempts,
             ..scanning.derive(path, is_tree.then_some(self.scan))
         };
@@ -228,7 +233,7 @@ impl Scanner<'_> {
                 doomed.push(candidate);
             }
         }
-        if !pass.work.witnessed || self.removes_foreign() {
+        if !self.is_witnessed() || self.removes_foreign() {
             let Some(passed) = pass.pass_guard(&pass.work.path, doomed, self.found.added.load(Relaxed))? else {
                 return Ok(false);
             };
@@ -366,8 +371,7 @@ impl Visitor for Scanner<'_> {
         self.pass.trace(format_args!("has listed {}", row.path));
         let (Some(source), Some(record)) = (row.source.stat(), &row.record) else { return };
         if !is_unchanged(source, record, row.target.stat().or(Some(&record.target))) {
-            let doubted = Record { trust: Trust::Unsettled, ..record.clone() };
-            match self.pass.engine.catalogue.replace(&row.path, record, doubted, None) {
+            match self.pass.engine.unsettle(&row.path, record) {
                 Ok(()) => self.pass.engine.touch(Some(row.path)),
                 Err(error) => self.unreadable(row.path, error),
             }

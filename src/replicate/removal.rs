@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::Audit;
-use super::claims::Subject;
+use super::claims::Reach;
 use super::last_copy::marked;
 use super::pass::Pass;
 use super::plan::{Action, Facts, Rules, is_ours, plan};
@@ -73,7 +73,7 @@ impl Pass<'_> {
     /// False if other work is using the path.
     pub fn remove(&self, doomed: &Doomed) -> Result<bool> {
         let (engine, path) = (self.engine, &doomed.path);
-        let Some(_claim) = self.claim(Subject::Subtree, path) else { return Ok(false) };
+        let Some(_claim) = self.claim(Reach::Subtree, path) else { return Ok(false) };
         engine.check_roots_lately(&self.connection)?;
         let Some((action, row)) = self.look_again(doomed)? else { return Ok(true) };
         self.trace(format_args!("{action:?} {path} and all beneath it"));

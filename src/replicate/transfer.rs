@@ -267,7 +267,8 @@ impl Pass<'_> {
             reader.extends = (base.size, hashes.clone());
         }
         reader.hide_file = delta.as_ref().is_some_and(|(_, delta)| delta.hashes.is_some());
-        let written = self.put(look, entry, reader, patch).inspect_err(|_| {
+        let written = self.put(look, entry, reader, patch).inspect_err(|error| {
+            self.own_if_arrived(look, &entry.stat, error);
             // It is still ours, though it may no longer look as recorded.
             if let Some(record) = look.record.clone().filter(|_| in_place && !self.connection.target.metered) {
                 let _ = engine.catalogue.put(&look.path, Record { trust: Trust::Unproven, ..record }, None);

@@ -145,7 +145,9 @@ impl Engine {
             let whole = (due.len() > SINGLE_FLUSHES).then(|| engine.flush_source(None)).flatten();
             for (path, (_, appended)) in due.into_iter().take_while(|_| !engine.is_stopping()) {
                 let work = Work { hinted: true, ..Work::new(path.clone(), None, BACKGROUND) };
-                let is_idle = engine.state.lock().pending.at_or_above(&path).all(|other| other.path != path);
+                // The scan of a directory that was renamed stands in for the hints under its old name.
+                let is_unrelated = |other: &Work| other.path != path && other.scan != Some(Scan::Arrival);
+                let is_idle = engine.state.lock().pending.at_or_above(&path).all(is_unrelated);
                 let flushed_at =
                     is_idle.then(|| whole.or_else(|| engine.flush_source(Some(std::slice::from_ref(&path))))).flatten();
                 if flushed_at.is_some() {

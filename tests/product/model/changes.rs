@@ -58,7 +58,8 @@ pub fn change(rng: &mut Rng, menu: &Menu, root: &Path) -> io::Result<(String, Ve
         _ => File::options().create(true).write(true).append(append).open(&full),
     };
     let is_plain = before.as_ref().is_some_and(|found| found.is_file() || found.is_dir());
-    let written = |appended| vec![Hint::Written { path: path.clone(), hot: false, appended }];
+    let hot = rng.u8(..4) == 0;
+    let written = |appended| vec![Hint::Written { path: path.clone(), hot, appended }];
     let changed = vec![Hint::Changed(path.clone())];
     let renamed = |from: &RelPath, to: &RelPath| Hint::Renamed { from: from.clone(), to: to.clone() };
     let (name, mut hints) = match rng.choice(&menu.0).unwrap() {

@@ -1,7 +1,6 @@
 //! A store that can dawdle, pause or fail at any call, before or after the call takes effect.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
@@ -15,11 +14,17 @@ use crate::support::PATIENCE;
 
 pub struct Faulty {
     inner: Arc<dyn Store>,
-    /// Each call takes one step before it acts and one after. With none left, the store is down.
-    steps_left: AtomicI64,
+    trouble: Mutex<Trouble>,
     /// At how many of a hundred steps it pauses.
     dawdling: u8,
     pause: Mutex<Option<(&'static str, SyncSender<()>)>>,
+}
+
+/// Each call takes one step before it acts and one after.
+struct Trouble {
+    good_steps: u64,
+    bad_steps: u64,
+    fault: Fault,
 }
 
 /// Holds one call, after it has acted, until this is dropped.
@@ -40,11 +45,24 @@ pub fn dawdle(percent: u8) {
 
 impl Faulty {
     pub fn new(inner: Arc<dyn Store>, dawdling: u8) -> Arc<Self> {
-        Arc::new(Self { inner, steps_left: AtomicI64::new(i64::MAX), dawdling, pause: Mutex::default() })
+        Arc::new(Self {
+            inner,
+            trouble: Mutex::new(Trouble { good_steps: 0, bad_steps: 0, fault: Fault::Outage }),
+            dawdling,
+            pause: Mutex::default(),
+        })
     }
 
-    pub fn fail_after(&self, steps: i64) {
-        self.steps_left.store(steps, SeqCst);
+    pub fn fail(&self, good_steps: u64, bad_steps: u64, fault: Fault) {
+        *self.trouble.lock() = Trouble { good_steps, bad_steps, fault };
+    }
+
+    pub fn go_down_after(&self, steps: u64) {
+        self.fail(steps, u64::MAX, Fault::Outage);
+    }
+
+    pub fn come_back(&self) {
+        self.fail(0, 0, Fault::Outage);
     }
 
     pub fn pause_after(&self, name: &'static str) -> Pause {
@@ -56,11 +74,13 @@ impl Faulty {
     fn call<T>(&self, name: &str, call: impl FnOnce(&dyn Store) -> Result<T>) -> Result<T> {
         let step = || {
             dawdle(self.dawdling);
-            if self.steps_left.fetch_sub(1, SeqCst) > 0 {
-                Ok(())
-            } else {
-                Err(Error::new(Fault::Outage, "the target is down"))
+            let mut trouble = self.trouble.lock();
+            if trouble.good_steps > 0 || trouble.bad_steps == 0 {
+                trouble.good_steps = trouble.good_steps.saturating_sub(1);
+                return Ok(());
             }
+            trouble.bad_steps -= 1;
+            Err(Error::new(trouble.fault, "the target is down"))
         };
         step()?;
         let result = call(&*self.inner);

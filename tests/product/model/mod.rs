@@ -21,7 +21,7 @@ use livemirror::exclusion::Exclusions;
 use livemirror::path::RelPath;
 use livemirror::replicate::{Gate, Migration, Options, Scan, Setup};
 use livemirror::store::location::{Location, Settings};
-use livemirror::store::{Access, Entry, InMemory, Kind, Put, Stat, Store};
+use livemirror::store::{Access, Entry, Fault, InMemory, Kind, Put, Stat, Store};
 use parking_lot::Mutex;
 use story::Story;
 
@@ -189,21 +189,27 @@ impl History {
     }
 
     fn step(&mut self) {
-        let (count, steps) = (self.rng.usize(1..12), self.rng.i64(0..60));
+        let (count, steps) = (self.rng.usize(1..12), self.rng.u64(0..60));
         let target = self.running().target.clone();
         match self.rng.u8(..12) {
             0 => {
                 self.story.tell(format!("outage after {steps} steps"));
-                target.fail_after(steps);
+                target.go_down_after(steps);
                 self.change(count);
-                target.fail_after(i64::MAX);
+                target.come_back();
+            }
+            6 => {
+                // Calls that are under way beside the one that fails go on.
+                self.story.tell(format!("hiccup after {steps} steps"));
+                target.fail(steps, self.rng.u64(1..3), Fault::Outage);
+                self.change(count);
             }
             kind @ 1..=3 => {
                 self.story.tell(if kind == 1 { "stop".to_owned() } else { format!("crash after {steps} steps") });
-                target.fail_after(if kind == 1 { i64::MAX } else { steps });
+                target.go_down_after(if kind == 1 { u64::MAX } else { steps });
                 self.change(count);
                 if kind > 1 {
-                    target.fail_after(0);
+                    target.go_down_after(0);
                 }
                 self.stop();
                 self.story.tell("stopped");
@@ -223,7 +229,7 @@ impl History {
                 self.change(count);
                 self.check_somewhere();
             }
-            6..=8 => self.change(count),
+            7 | 8 => self.change(count),
             _ => {
                 self.change(count);
                 self.check(Migration::gate, RelPath::root());

@@ -1,10 +1,12 @@
 //! Races that random histories meet too seldom, each played step by step.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use livemirror::capture::Hint;
 use livemirror::path::RelPath;
 use livemirror::replicate::{Migration, Scan};
+use livemirror::store::Fault;
 
 use super::{History, captures};
 use crate::support::eventually;
@@ -118,5 +120,41 @@ fn a_two_way_scan_follows_a_directory_that_is_renamed_before_it_gets_there() {
     eventually("the rename", || history.scratch.path("target/e").exists());
     std::thread::sleep(Duration::from_millis(100));
     drop(listed);
+    history.end();
+}
+
+#[test]
+fn a_write_through_a_passing_name_reaches_a_file_whose_first_copy_is_under_way() {
+    let history = History::of(":");
+    history.sh("echo old >f");
+    let copied = history.running().target.pause_after("put");
+    history.hint(Hint::Changed(path("f")));
+    copied.await_call();
+    history.sh("ln f other; echo more >>other; rm other");
+    history.hint(Hint::Linked { inode: history.source.join("f").metadata().unwrap().ino() });
+    history.hint(Hint::Removed(path("other")));
+    drop(copied);
+    history.end();
+}
+
+#[test]
+fn a_directory_that_was_made_by_a_call_that_failed_is_ours() {
+    let history = History::of(":");
+    history.sh("mkdir d");
+    let described = history.running().source.pause_after("describe");
+    history.hint(Hint::Changed(path("d")));
+    described.await_call();
+    history.sh("rmdir d; touch d");
+    history.running().target.fail(1, 1, Fault::Failed);
+    drop(described);
+    history.end();
+}
+
+#[test]
+fn a_file_that_is_made_again_and_kept_open_moves_the_time_of_its_directory() {
+    let history = History::of("mkdir d; touch d/lock");
+    history.sh("rm d/lock; touch d/lock");
+    let written = Hint::Written { path: path("d/lock"), hot: true, appended: false };
+    history.running().migration.sink()(vec![Hint::Removed(path("d/lock")), written]);
     history.end();
 }

@@ -15,6 +15,7 @@ over_both_captures_and_ssh!(
     a_source_that_is_not_mounted_removes_nothing,
     a_source_that_is_unmounted_during_a_scan_removes_nothing,
     a_source_that_was_emptied_while_stopped_is_held_until_confirmed,
+    renaming_a_directory_does_not_release_the_removals_that_are_held_in_it,
     a_witnessed_mass_removal_is_replicated_at_once,
     a_fresh_file_on_a_new_disk_does_not_replace_the_good_copy,
     the_copy_of_a_nested_filesystem_stays_when_that_is_unmounted,
@@ -74,6 +75,21 @@ fn a_source_that_was_emptied_while_stopped_is_held_until_confirmed(capture: Capt
     eventually("copying to go on", || site.read("dst/new") == "1\n");
     assert_eq!(count(&site), 151);
     assert_says(site.run(0, "confirm src").stdout, "150 files");
+    site.assert_mirrored();
+}
+
+fn renaming_a_directory_does_not_release_the_removals_that_are_held_in_it(capture: Capture) {
+    let site = Site::new();
+    site.sh("mkdir src/a; touch src/a/{1..150} src/other");
+    site.stop(site.mirror(capture));
+    site.sh("rm src/a/*");
+    let _mirror = site.start(capture, "src --to dst");
+    assert_held(&site, "150 files");
+    site.sh("mv src/a src/broken; mkdir src/a; rm src/other");
+    eventually("the changes", || site.path("dst/broken").exists() && !site.path("dst/other").exists());
+    assert_held(&site, "150 files");
+    assert_eq!(count(&site), 150);
+    site.run(0, "confirm src");
     site.assert_mirrored();
 }
 
