@@ -25,8 +25,9 @@ fn work(site: &Site, files: usize) -> String {
         "find /usr/include /usr/share \"${{CARGO_HOME:-$HOME/.cargo}}/registry/src\" -type f -size -100k > all
         head -{files} all > some; test $(wc -l < some) = {files}; tar cf tree.tar -T some 2>/dev/null"
     ));
+    // Tools that sweep a machine for `.git` touch the packs that they find, in the copy too.
     "cd src; mkdir tree; tar xf ../tree.tar -C tree
-    export GIT_CONFIG_GLOBAL=/dev/null; git init -q 2>/dev/null; git add .
+    export GIT_CONFIG_GLOBAL=/dev/null GIT_DIR=history GIT_WORK_TREE=.; git init -q 2>/dev/null; git add tree
     git -c user.name=test -c user.email=test@localhost -c gc.auto=0 -c maintenance.auto=false commit -qm first; git gc -q
     echo 'int main() { return 0; }' > main.c; gcc -o main main.c; ./main
     mv tree/usr moved; cp -al moved/include linked; rm -r moved/include/[a-l]*; mv linked tree/linked; git fsck --no-progress"
