@@ -107,6 +107,7 @@ impl Engine {
             tracing::info!(migration = self.name, "resumed");
         }
         state.target_scanned &= !rescan;
+        state.has_caught_up |= is_blank;
         state.pending.hurry(&RelPath::root());
         state.last_active = Some(Instant::now());
         if rescan && state.has_started && self.options.only.is_none() {

@@ -56,6 +56,8 @@ pub struct State {
     pub connection: Option<Arc<Connection>>,
     pub has_started: bool,
     pub has_connected: bool,
+    /// The guard has seen all that went missing while we were away.
+    pub has_caught_up: bool,
     pub outage: Option<(Instant, Error)>,
     pub outages_reported: u64,
     /// A flush failed, so what it should have covered must be written again.

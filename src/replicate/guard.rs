@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::pass::Pass;
 use super::removal::{Doomed, Toll};
-use super::work::Scan;
+use super::work::{Scan, Work};
 use crate::catalogue::{Cause, Hold, Record};
 use crate::path::RelPath;
 use crate::scan::run_tasks;
@@ -24,6 +24,20 @@ struct Counted {
     toll: Toll,
     /// Of their paths, in any order.
     digest: u64,
+}
+
+/// Why a tree may lack more than the removals that capture saw in it.
+pub struct Suspicion {
+    pub is_holding: bool,
+    is_catching_up: bool,
+}
+
+impl Suspicion {
+    /// Whether the work vouches for all that is missing beneath its path.
+    pub fn clears_tree(&self, work: &Work) -> bool {
+        let is_folded = work.scan > Some(Scan::Arrival);
+        work.witnessed && !self.is_holding && !(is_folded && self.is_catching_up)
+    }
 }
 
 /// Says what is held, and why.
@@ -49,9 +63,9 @@ impl Pass<'_> {
         self.engine.manifest.lock().holds.iter().any(|hold| hold.path.overlaps(path))
     }
 
-    /// Meanwhile the rename of a directory, or a folded region, is no witness: what it lacks may be what is held.
-    pub fn holds_removals(&self) -> bool {
-        self.engine.manifest.lock().holds.iter().any(|hold| !hold.confirmed && is_mass(hold))
+    pub fn suspicion(&self) -> Suspicion {
+        let is_holding = self.engine.manifest.lock().holds.iter().any(|hold| !hold.confirmed && is_mass(hold));
+        Suspicion { is_holding, is_catching_up: !self.engine.state.lock().has_caught_up }
     }
 
     /// Those that this work, being a scan over them, will have carried out when it is done.
@@ -77,16 +91,6 @@ impl Pass<'_> {
         } else {
             self.engine.amend(|manifest| manifest.holds.retain(|hold| !spent.contains(hold)))
         }
-    }
-
-    pub fn move_holds(&self, from: &RelPath, to: &RelPath) -> Result<()> {
-        self.engine.amend(|manifest| {
-            for hold in manifest.holds.iter_mut().filter(|hold| is_mass(hold)) {
-                if let Some(below) = hold.path.below(from) {
-                    hold.path = to.join(&below);
-                }
-            }
-        })
     }
 
     fn hold(&self, hold: Hold) -> Result<()> {
@@ -126,17 +130,17 @@ impl Pass<'_> {
             if holds.iter().any(|hold| is_mass(hold) && is_wider(&hold.path)) {
                 return Ok(Some(Vec::new()));
             }
-            let is_counting = |work: &super::work::Work| {
-                (work.scan > Some(Scan::Arrival) || (work.scan.is_some() && work.witnessed))
-                    && work.failure.is_none()
-                    && is_wider(&work.path)
+            let is_counting = |work: &Work| {
+                let counts = work.scan > Some(Scan::Arrival) || (work.scan.is_some() && work.witnessed);
+                let may_wait_for_us = work.deferrals > 0 && !self.work.keeps.is_empty();
+                counts && work.failure.is_none() && !may_wait_for_us && is_wider(&work.path)
             };
             if engine.state.lock().pending.at_or_above(scope).any(is_counting) {
                 return Ok(None);
             }
-            if files > FREE_REMOVALS
-                && (holds.iter().any(|hold| hold.cause == cause) || self.is_over_half(toll, just_added)?)
-            {
+            // What was held stays so though new files outnumber it, or a rename splits it.
+            let was_held = holds.iter().any(|hold| hold.cause == cause || (is_mass(hold) && !hold.confirmed));
+            if files > FREE_REMOVALS && (was_held || self.is_over_half(toll, just_added)?) {
                 doomed.sort_by(|one, other| one.path.cmp(&other.path));
                 let sample = doomed.iter().take(SAMPLE).map(|doomed| doomed.path.to_string()).collect();
                 self.hold(Hold { path: scope.clone(), cause, files, sample, confirmed: false })?;

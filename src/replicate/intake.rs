@@ -19,7 +19,7 @@ impl Engine {
             match hint {
                 Hint::Linked { inode } => {
                     // A first copy that is under way has no record yet.
-                    expanded.extend(self.claims.name_of(inode).map(Hint::Changed));
+                    expanded.extend(self.claims.names_of(inode).into_iter().map(Hint::Changed));
                     match self.catalogue.with_inode(inode, usize::MAX) {
                         Ok(names) => expanded.extend(names.into_iter().map(|(path, _)| Hint::Changed(path))),
                         Err(_) => expanded.push(Hint::Region { path: RelPath::root(), witnessed: false }),
@@ -49,7 +49,8 @@ impl Engine {
                 let inherited = state.pending.at_or_above(&from).flat_map(|work| work.keeps.iter().cloned());
                 let keeps = newest(inherited.chain([state.keeps.issue(from.clone())]).collect());
                 // Removals beneath the old name may still be pending, and are now found beneath the new.
-                self.queue(state, Work { keeps, witnessed: true, ..work(to, Some(Scan::Arrival)) });
+                let witnessed = state.pending.around(&from).any(|work| work.witnessed);
+                self.queue(state, Work { keeps, witnessed, ..work(to, Some(Scan::Arrival)) });
                 self.queue(state, Work { witnessed: true, ..work(from, None) });
             }
             Hint::Region { path, witnessed } => {

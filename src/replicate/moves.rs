@@ -160,7 +160,6 @@ impl Pass<'_> {
             self.trace(format_args!("{way:?} from {from} to {to}"));
             crash_point::reached("relocated");
             if way == Way::Rename {
-                self.move_holds(from, to)?;
                 engine.catalogue.rename(from, to)?;
                 self.take_along(from, to, target.is_directory());
             }
@@ -185,8 +184,9 @@ impl Pass<'_> {
         let is_two_way = |work: &Work| work.scan == Some(Scan::TwoWay);
         let top = &self.work.path;
         let goes_there_itself = is_two_way(self.work) && (top.contains(to) || (top.contains(from) && top != from));
-        if is_tree && !goes_there_itself && state.pending.around(from).any(is_two_way) {
-            state.pending.add(Work { keeps: Vec::new(), ..self.work.derive(to.clone(), Some(Scan::TwoWay)) }, None);
+        let scans = state.pending.around(from).filter(|work| is_tree && !goes_there_itself && is_two_way(work));
+        for path in Vec::from_iter(scans.map(|work| to.join(&work.path.below(from).unwrap_or_default()))) {
+            state.pending.add(Work { keeps: Vec::new(), ..self.work.derive(path, Some(Scan::TwoWay)) }, None);
             self.engine.rouse(&mut state);
         }
     }
@@ -263,6 +263,10 @@ impl Pass<'_> {
         }
     }
 
+    pub fn removal_of_parked(&self, parked: RelPath) -> Work {
+        Work { witnessed: true, keeps: Vec::new(), ..self.work.derive(parked, None) }
+    }
+
     /// On a target that folds case, what a stat finds may be another name's copy.
     pub fn untangle_case(&self, look: &mut Look) -> Result<()> {
         let (engine, path) = (self.engine, &look.path);
@@ -290,8 +294,7 @@ impl Pass<'_> {
         self.writing(&intents.collect::<Vec<_>>(), || {
             engine.target.rename(&other, &parked)?;
             engine.catalogue.rename(&other, &parked)?;
-            let remove_later =
-                |_: &Error| engine.add(Work { witnessed: true, ..self.work.derive(parked.clone(), None) }, None);
+            let remove_later = |_: &Error| engine.add(self.removal_of_parked(parked.clone()), None);
             look.target = Some(engine.target.rename(&parked, path).inspect_err(remove_later)?);
             engine.catalogue.rename(&parked, path)?;
             look.record = engine.catalogue.get(path)?;

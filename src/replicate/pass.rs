@@ -50,7 +50,7 @@ impl<'a> Pass<'a> {
     }
 
     pub fn run(&self) -> Verdict {
-        self.trace(format_args!("begins as {}", self.work.describe()));
+        self.trace(format_args!("begins as {}", self.work));
         let confirmed = self.confirmed_holds();
         let verdict = self.try_run().and_then(|verdict| match verdict {
             Verdict::Done { .. } => self.drop_holds(confirmed).map(|()| verdict),
@@ -209,16 +209,16 @@ impl<'a> Pass<'a> {
 
     fn remove_one(&self, path: &RelPath) -> Result<bool> {
         self.drain_names();
-        let is_holding = self.holds_removals();
-        let is_tree = is_holding && self.engine.catalogue.has_directory(path)?;
-        let vouches = |work: &Work| !is_holding || (!is_tree && work.path == *path && work.scan.is_none());
+        let suspicion = self.suspicion();
+        let is_tree = suspicion.is_holding && self.engine.catalogue.has_directory(path)?;
+        let saw_it = |work: &Work| work.witnessed && work.scan.is_none() && work.path == *path && !is_tree;
         let witnessed = {
             let mut state = self.engine.state.lock();
             if state.keeps.forbid_removal(path, &self.work.keeps, &self.work.first_refused) {
                 self.engine.free_keeps_soon(&mut state);
                 return Ok(false);
             }
-            state.pending.at_or_above(path).any(|work| work.witnessed && vouches(work))
+            state.pending.at_or_above(path).any(|work| saw_it(work) || suspicion.clears_tree(work))
         };
         let doomed = vec![Doomed { path: path.clone(), foreign: false, is_file: false }];
         let Some(doomed) = (if witnessed { Some(doomed) } else { self.pass_guard(path, doomed, 0)? }) else {
@@ -248,7 +248,7 @@ impl<'a> Pass<'a> {
         let replacement = Work { keeps, ..Work::new(path.clone(), self.work.scan, order) };
         wanted_by.iter().for_each(|keep| state.keeps.extend(parked.clone(), keep));
         state.pending.add(Work { hinted: self.work.hinted, ..replacement }, None);
-        state.pending.add(Work { witnessed: true, keeps: Vec::new(), ..self.work.derive(parked, None) }, None);
+        state.pending.add(self.removal_of_parked(parked), None);
         self.engine.rouse(&mut state);
         Ok(true)
     }

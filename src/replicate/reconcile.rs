@@ -199,7 +199,7 @@ impl Pass<'_> {
             return Ok(Outcome::Busy);
         }
         let inode = look.source.as_ref().filter(|stat| !stat.is_directory()).and_then(|stat| stat.inode);
-        if inode.is_some_and(|inode| !claim.include_inode(inode.number, &look.path)) {
+        if inode.is_some_and(|inode| !claim.include_inode(inode, &look.path)) {
             return Ok(Outcome::Busy);
         }
         if self.connection.target.folds_case && !listed {

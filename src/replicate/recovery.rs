@@ -92,7 +92,7 @@ impl Engine {
     /// Work that began before the outage may still be at the path.
     fn await_claim(&self, reach: Reach, path: &RelPath, traits: &Traits) -> Result<Claim<'_>> {
         loop {
-            match self.claims.take(reach, traits, path) {
+            match self.claims.insist(reach, traits, path) {
                 Some(claim) => return Ok(claim),
                 None => self.check_stopping().map_err(|error| Error { fault: Fault::Outage, ..error })?,
             }

@@ -55,7 +55,7 @@ impl Pass<'_> {
         let (started, walk, found) = (Instant::now(), engine.walk(self.connection.pace), Found::default());
         if self.work.order != BACKGROUND {
             // A copy under way has no record yet, so the walk would not see that its original has gone.
-            for path in engine.claims.entries_beneath(root) {
+            for path in engine.claims.entries_beneath(&self.connection.target, root) {
                 engine.add(Work { keeps: Vec::new(), ..self.work.derive(path, None) }, None);
             }
         }
@@ -67,7 +67,7 @@ impl Pass<'_> {
         let mut parked = Vec::new();
         let replaced = scanner.replace(&mut parked);
         // Whatever becomes of this scan, no other may find them: they lie in the root.
-        parked.into_iter().for_each(|path| scanner.hand_over(path, false, Lane::Quick, None));
+        parked.into_iter().for_each(|path| engine.add(self.removal_of_parked(path), None));
         replaced?;
         if !scanner.carries_on() || !scanner.remove_doomed()? {
             return Ok(Verdict::Wait);
@@ -91,7 +91,7 @@ impl Scanner<'_> {
     }
 
     fn is_witnessed(&self) -> bool {
-        self.pass.work.witnessed && !self.pass.holds_removals()
+        self.pass.suspicion().clears_tree(self.pass.work)
     }
 
     fn removes_foreign(&self) -> bool {

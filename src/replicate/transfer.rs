@@ -102,7 +102,11 @@ impl Pass<'_> {
                     under_way.add(step);
                 }
             }
-            engine.check_stopping()
+            if engine.claims.must_yield(&self.connection.target, path) {
+                Err(changed(path))
+            } else {
+                engine.check_stopping()
+            }
         };
         let mut reader = Reader::new(content, entry.stat.size, &account);
         if job.batches
@@ -268,11 +272,11 @@ impl Pass<'_> {
         }
         reader.hide_file = delta.as_ref().is_some_and(|(_, delta)| delta.hashes.is_some());
         let written = self.put(look, entry, reader, patch).inspect_err(|error| {
-            self.own_if_arrived(look, &entry.stat, error);
             // It is still ours, though it may no longer look as recorded.
             if let Some(record) = look.record.clone().filter(|_| in_place && !self.connection.target.metered) {
                 let _ = engine.catalogue.put(&look.path, Record { trust: Trust::Unproven, ..record }, None);
             }
+            self.own_if_arrived(look, &entry.stat, error);
         })?;
         let unread = |index: u64| {
             let (base, delta) = delta.as_ref()?;

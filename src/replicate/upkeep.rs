@@ -108,6 +108,7 @@ impl Engine {
             if connection.source.shared && !connection.source.metered { SHARED_SCANS } else { LOCAL_SCANS };
         let multiple = if connection.source.shared { SHARED_SCANS.1 } else { multiple };
         let mut state = self.state.lock();
+        state.has_caught_up = true;
         state.target_scanned |= scan == Scan::TwoWay && !connection.add_only;
         state.background_scan_at = self.options.live.then(|| Instant::now() + least.max(took * multiple));
         self.upkeep_due.notify_one();

@@ -1,5 +1,6 @@
 //! One item of the pending set.
 
+use std::fmt;
 use std::sync::OnceLock;
 use std::time::Instant;
 
@@ -55,6 +56,13 @@ pub struct Work {
     pub first_refused: OnceLock<u64>,
 }
 
+impl fmt::Display for Work {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { scan, hinted, witnessed, keeps, .. } = self;
+        write!(formatter, "scan {scan:?}, hinted {hinted}, witnessed {witnessed}, {keeps:?}")
+    }
+}
+
 impl Work {
     pub fn new(path: RelPath, scan: Option<Scan>, order: u64) -> Self {
         Self {
@@ -73,11 +81,6 @@ impl Work {
             keeps: Vec::new(),
             first_refused: OnceLock::new(),
         }
-    }
-
-    pub fn describe(&self) -> String {
-        let Self { scan, hinted, witnessed, keeps, .. } = self;
-        format!("scan {scan:?}, hinted {hinted}, witnessed {witnessed}, {keeps:?}")
     }
 
     /// Work that must be done before this counts as done.

@@ -5,7 +5,7 @@
 //! spot and the kernel's cache is short-lived.
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use std::time::Duration;
 use libc::{FAN_ATTRIB, FAN_CLOSE_WRITE, FAN_CREATE, FAN_DELETE, FAN_Q_OVERFLOW, FAN_RENAME};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
 
 use super::fanotify::{Entry, Event, Fanotify, FileId, WRITES};
@@ -45,6 +45,8 @@ pub struct Beneath {
     too_many_writers: AtomicBool,
     /// Some process has a directory beneath the mount, from which it could map a file unseen.
     inhabited: AtomicBool,
+    /// A rename went past the mount, so a file may have lost a name without our knowledge.
+    names_in_doubt: AtomicBool,
     engine: AtomicU32,
 }
 
@@ -56,6 +58,11 @@ struct Spot {
     path: RelPath,
     /// Set if the kernel knows the directory.
     name: Option<Name>,
+}
+
+fn is_at(directory: impl AsFd, path: &[u8], file: &Statx) -> bool {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+    rustix::fs::statx(directory, path, flags, StatxFlags::INO).is_ok_and(|there| there.stx_ino == file.stx_ino)
 }
 
 impl Beneath {
@@ -89,6 +96,7 @@ impl Beneath {
             unwatched,
             too_many_writers: AtomicBool::new(false),
             inhabited: AtomicBool::new(true),
+            names_in_doubt: AtomicBool::new(false),
             engine: AtomicU32::new(0),
         }
     }
@@ -190,6 +198,7 @@ impl Server {
                 lost |= handled.is_err();
             }
             if lost {
+                self.find_names_again();
                 self.kernel_cache.drop_soon(Stale::Everything);
                 self.outbox.hint(Hint::Region { path: RelPath::root(), witnessed: false });
             }
@@ -216,7 +225,12 @@ impl Server {
         let file = event.file.or(event.entry.filter(|(_, name)| name == b".").map(|(directory, _)| directory));
         let file = file.and_then(|file| self.open_handle(file).next()?.ok()).map(Arc::new);
         let linked = file.as_ref().and_then(|file| lower::quick_stat(file).ok());
-        let linked = linked.filter(|stat| lower::kind(stat) != FileType::Directory && stat.stx_nlink > 1);
+        // The name that was used may have gone by now, and left the file with just one other.
+        let has_another_name = |stat: &Statx| match stat.stx_nlink {
+            1 => changes_a_file && !event.entry.is_some_and(|entry| self.leads_to(entry, stat)),
+            names => names > 1,
+        };
+        let linked = linked.filter(|stat| lower::kind(stat) != FileType::Directory && has_another_name(stat));
         if !inside && linked.is_none() {
             return Ok(false);
         }
@@ -250,7 +264,10 @@ impl Server {
                     .zip(seen.as_ref())
                     .is_some_and(|((id, file), seen)| self.adopt(id, file, seen.volume));
             if let Some(spot) = spot {
-                self.changed_beneath(event.mask, id, spot, followed);
+                // Setting only the mtime counts as a write, even on what has no bytes.
+                let has_bytes = seen.as_ref().is_none_or(|seen| seen.kind() == FileType::RegularFile);
+                let mask = if has_bytes || !has(WRITES) { event.mask } else { event.mask & !WRITES | FAN_ATTRIB };
+                self.changed_beneath(mask, id, spot, followed);
             }
         }
         if let Some(stat) = linked {
@@ -259,12 +276,38 @@ impl Server {
         Ok(inside)
     }
 
+    fn leads_to(&self, (directory, name): Entry<'_>, file: &Statx) -> bool {
+        let directory = self.open_handle(directory).next().and_then(Result::ok);
+        directory.is_some_and(|directory| is_at(directory, name, file))
+    }
+
+    /// Whether a node may have kept this path after its file lost it.
+    pub fn is_misnamed(&self, path: &RelPath, file: &Statx) -> bool {
+        self.beneath.names_in_doubt.load(Ordering::Relaxed) && !is_at(&self.lower.root, path.as_bytes(), file)
+    }
+
+    /// Nobody looks up a directory in which they already are, so a rename that was lost would never be learnt.
+    fn find_names_again(&self) {
+        self.beneath.names_in_doubt.store(true, Ordering::Relaxed);
+        let directories = self.nodes.lock().kept_directories();
+        for directory in directories {
+            let shown = rustix::fs::readlink(lower::path_to(&directory), Vec::new()).ok();
+            shown.and_then(|shown| RelPath::from_typed(shown.as_bytes()).ok()).inspect(|path| self.learn_name(path));
+        }
+    }
+
+    /// Looking a name up records it, for the sake of hot files and working directories.
+    fn learn_name(&self, path: &RelPath) {
+        if let Ok(found) = self.look_up_path(path) {
+            self.forget(found, 1);
+        }
+    }
+
     fn renamed_beneath(&self, id: Option<NodeId>, from: Option<Spot>, to: Option<Spot>) {
+        // The event does not say which file it replaced.
+        self.beneath.names_in_doubt.fetch_or(to.is_some(), Ordering::Relaxed);
         if let Some(id) = id {
-            // Looking the new name up records it, for the sake of hot files and working directories.
-            if let Some(Ok(found)) = to.as_ref().map(|to| self.look_up_path(&to.path)) {
-                self.forget(found, 1);
-            }
+            to.iter().for_each(|to| self.learn_name(&to.path));
             self.drop_if_stale(id, from.as_ref());
         }
         self.outbox.hint(match (from, to) {

@@ -20,7 +20,7 @@ use super::lower;
 use super::nodes::{Name, NodeId};
 use super::server::{Entry, Located, Server};
 use super::syscalls;
-use super::writers::NewWriter;
+use super::writers::{Closing, NewWriter};
 
 /// The kernel's mark on an open for `execve`.
 const FOR_EXECUTION: OFlags = OFlags::from_bits_retain(0x20);
@@ -85,10 +85,12 @@ impl Opened {
 }
 
 /// The answer to an open.
-pub struct Grant {
+pub struct Grant<'a> {
     pub handle: u64,
     pub flags: FopenFlags,
     pub backing: Option<Arc<BackingId>>,
+    /// The file may be closed before this answer is dropped, and the backing file with it.
+    _closing: Option<Closing<'a>>,
 }
 
 /// Registers a backing file with the kernel.
@@ -108,7 +110,7 @@ impl Server {
         flags: OFlags,
         clear_set_id: bool,
         backing: OpenBacking,
-    ) -> Result<Grant> {
+    ) -> Result<Grant<'_>> {
         let node = self.enter(caller, id)?;
         if flags.contains(FOR_EXECUTION) && node.volume.no_exec {
             return Err(Errno::ACCESS);
@@ -145,7 +147,7 @@ impl Server {
         flags: OFlags,
         mode: Mode,
         backing: OpenBacking,
-    ) -> Result<(Entry, Grant)> {
+    ) -> Result<(Entry, Grant<'_>)> {
         let directory = self.enter(caller, parent)?;
         let _change = self.changes.begin();
         let how = if name.is_some() { OFlags::CREATE | OFlags::EXCL } else { OFlags::TMPFILE | flags & OFlags::EXCL };
@@ -168,7 +170,7 @@ impl Server {
         Ok((Entry { id, generation, seen }, grant))
     }
 
-    fn register(&self, handle: Arc<Handle>, created: bool, open_backing: OpenBacking) -> Result<Grant> {
+    fn register(&self, handle: Arc<Handle>, created: bool, open_backing: OpenBacking) -> Result<Grant<'_>> {
         let Located { id, ref file, volume } = handle.node;
         if handle.flags.contains(OFlags::DIRECT) {
             // The lower has accepted the flag. What comes to us in requests is not aligned for it.
@@ -202,7 +204,9 @@ impl Server {
         } else {
             FopenFlags::empty()
         };
-        Ok(Grant { handle: self.handles.add(handle), flags, backing })
+        let may_close_a_writer = backing.is_some() && (handle.writes() || shares_a_writable_backing);
+        let _closing = may_close_a_writer.then(|| self.writers.closing(id));
+        Ok(Grant { handle: self.handles.add(handle), flags, backing, _closing })
     }
 
     pub fn read(&self, handle: u64, offset: u64, size: usize) -> Result<Vec<u8>> {

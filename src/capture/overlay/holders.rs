@@ -34,17 +34,24 @@ impl Holders {
             let pid = process.file_name().to_str().and_then(|name| name.parse().ok());
             let Some(pid) = pid.filter(|&pid| pid != std::process::id()) else { continue };
             let process = process.path();
-            let descriptors = std::fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
-            for link in descriptors.map(|entry| entry.path()).chain([process.join("cwd")]) {
-                holders.add_link(pid, &link);
+            if !holders.add_thread(pid, &process) {
+                let mut threads = std::fs::read_dir(process.join("task")).into_iter().flatten().flatten().skip(1);
+                threads.any(|thread| holders.add_thread(pid, &thread.path()));
             }
-            // After the descriptors, so that a file which is mapped and then closed is seen one way or the other.
-            let maps = std::fs::read(process.join("maps")).unwrap_or_default();
-            holders
-                .writable
-                .extend(maps.split(|&byte| byte == b'\n').filter_map(|line| writable_mapping(&process, line)));
         }
         holders
+    }
+
+    /// False if it has no memory, like a main thread that has ended before the others.
+    fn add_thread(&mut self, pid: u32, thread: &Path) -> bool {
+        let descriptors = std::fs::read_dir(thread.join("fd")).into_iter().flatten().flatten();
+        for link in descriptors.map(|entry| entry.path()).chain([thread.join("cwd")]) {
+            self.add_link(pid, &link);
+        }
+        // After the descriptors, so that a file which is mapped and then closed is seen one way or the other.
+        let maps = std::fs::read(thread.join("maps")).unwrap_or_default();
+        self.writable.extend(maps.split(|&byte| byte == b'\n').filter_map(|line| writable_mapping(thread, line)));
+        !maps.is_empty()
     }
 
     fn add_link(&mut self, pid: u32, link: &Path) -> Option<()> {

@@ -313,6 +313,10 @@ impl Nodes {
         Ok((self.root.clone(), steps))
     }
 
+    pub fn kept_directories(&self) -> Vec<Arc<OwnedFd>> {
+        self.directories.iter().map(|(_, directory)| directory.clone()).collect()
+    }
+
     pub fn keep_directory(&mut self, id: NodeId, directory: &Arc<OwnedFd>) {
         self.directories.put(id, directory.clone());
     }

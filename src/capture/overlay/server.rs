@@ -197,11 +197,15 @@ impl Server {
     pub fn hint_file(&self, id: NodeId, stat: Option<&Statx>, hint: impl FnOnce(RelPath) -> Hint) {
         let nodes = self.nodes.lock();
         let path = nodes.path(id);
-        let named = u32::from(path.is_some());
-        if let Some(path) = path {
-            self.outbox.hint(hint(path));
+        if let Some(path) = &path {
+            self.outbox.hint(hint(path.clone()));
         }
-        if let Some(stat) = stat.filter(|stat| stat.stx_nlink > named && lower::kind(stat) != FileType::Directory) {
+        drop(nodes);
+        let has_other_names = |stat: &&Statx| match &path {
+            Some(path) if stat.stx_nlink == 1 => self.is_misnamed(path, stat),
+            _ => stat.stx_nlink > 0,
+        };
+        if let Some(stat) = stat.filter(|stat| lower::kind(stat) != FileType::Directory).filter(has_other_names) {
             self.outbox.hint(Hint::Linked { inode: stat.stx_ino });
         }
     }

@@ -26,6 +26,9 @@ const MOST_QUEUED: usize = 1 << 17;
 /// How long a drain waits for walks. After that their regions are sent early, and again at the end.
 const PATIENCE_WITH_WALKS: Duration = Duration::from_millis(500);
 
+const LIKELY_DESTINATIONS: usize = 8;
+const JUST_WALKED: Duration = Duration::from_secs(1);
+
 enum Queued {
     Event(Change, RelPath),
     Marker(u64),
@@ -53,6 +56,8 @@ pub struct Pump {
     verdicts: HashMap<usize, u64>,
     latest_marker: u64,
     walks: BTreeMap<u64, RelPath>,
+    /// The last walks that ended, newest first. Events from before their watches may still be on their way.
+    walked: VecDeque<(Instant, RelPath)>,
     next_walk: u64,
     drains: Vec<(u64, Drain, Sender<()>)>,
     finishing: Vec<Finishing>,
@@ -79,6 +84,7 @@ impl Pump {
             verdicts: HashMap::new(),
             latest_marker: 0,
             walks: BTreeMap::new(),
+            walked: VecDeque::new(),
             next_walk: 0,
             drains: Vec::new(),
             finishing: Vec::new(),
@@ -155,7 +161,7 @@ impl Pump {
                     if let Some(to) = self.destinations.remove(&cookie) {
                         self.translator.rename(from, to);
                     } else if self.verdicts.get(&cookie).is_some_and(|&marker| marker <= self.latest_marker) {
-                        self.translator.event(Change::MovedFrom(cookie), from);
+                        self.moved_out_of_sight(cookie, from);
                     } else {
                         self.queue.push_front(Queued::Event(Change::MovedFrom(cookie), from));
                         if !self.verdicts.contains_key(&cookie) {
@@ -169,7 +175,9 @@ impl Pump {
                 Queued::Event(change, path) => self.translator.event(change, path),
                 Queued::Walked(number) => {
                     if let Some(path) = self.walks.remove(&number) {
-                        self.translator.region(path);
+                        self.translator.region(path.clone());
+                        self.walked.truncate(LIKELY_DESTINATIONS - 1);
+                        self.walked.push_front((Instant::now(), path));
                     }
                 }
                 Queued::Marker(number) => {
@@ -183,6 +191,19 @@ impl Pump {
             while let Some(directory) = self.translator.unwatched.pop() {
                 self.begin_walk(directory.clone(), |number| Job::Walk(number, directory));
             }
+        }
+    }
+
+    /// It may have gone into a directory that had no watch yet, as in `mkdir new && mv old new`. A rename
+    /// to each of those keeps the old copy until they have been scanned.
+    fn moved_out_of_sight(&mut self, cookie: usize, from: RelPath) {
+        let lately = self.walked.iter().filter(|(ended, _)| ended.elapsed() < JUST_WALKED).map(|(_, path)| path);
+        let unwatched = self.walks.values().rev().chain(lately).filter(|to| !to.is_root() && !from.contains(to));
+        let destinations: Vec<_> = unwatched.take(LIKELY_DESTINATIONS).cloned().collect();
+        if destinations.is_empty() {
+            self.translator.event(Change::MovedFrom(cookie), from);
+        } else {
+            self.translator.rename_into(&from, destinations);
         }
     }
 

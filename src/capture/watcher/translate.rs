@@ -104,6 +104,12 @@ impl Translator {
         self.push(Hint::Renamed { from, to });
     }
 
+    /// `from` is gone, and may now be somewhere in one of the directories.
+    pub fn rename_into(&mut self, from: &RelPath, directories: Vec<RelPath>) {
+        self.leave(from);
+        self.hints.extend(directories.into_iter().map(|to| Hint::Renamed { from: from.clone(), to }));
+    }
+
     /// Returns once any rename that is under way in the directory has queued both its events: they
     /// are queued under the directory's lock, which reading it must wait for.
     pub fn outwait_renames_in(&self, directory: &RelPath) {

@@ -158,3 +158,12 @@ fn a_file_that_is_made_again_and_kept_open_moves_the_time_of_its_directory() {
     history.running().migration.sink()(vec![Hint::Removed(path("d/lock")), written]);
     history.end();
 }
+
+#[test]
+fn a_rename_does_not_vouch_for_removals_that_nobody_saw() {
+    let history = History::of("mkdir d; touch d/{1..150}");
+    history.sh("rm d/*; mv d e");
+    history.hint(Hint::Renamed { from: path("d"), to: path("e") });
+    eventually("the guard", || !history.running().migration.status().held.is_empty());
+    assert_eq!(history.scratch.path("target/e").read_dir().unwrap().count(), 150);
+}

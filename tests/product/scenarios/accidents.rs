@@ -16,6 +16,7 @@ over_both_captures_and_ssh!(
     a_source_that_is_unmounted_during_a_scan_removes_nothing,
     a_source_that_was_emptied_while_stopped_is_held_until_confirmed,
     renaming_a_directory_does_not_release_the_removals_that_are_held_in_it,
+    what_is_held_stays_held_when_it_is_renamed_and_outnumbered,
     a_witnessed_mass_removal_is_replicated_at_once,
     a_fresh_file_on_a_new_disk_does_not_replace_the_good_copy,
     the_copy_of_a_nested_filesystem_stays_when_that_is_unmounted,
@@ -91,6 +92,19 @@ fn renaming_a_directory_does_not_release_the_removals_that_are_held_in_it(captur
     assert_eq!(count(&site), 150);
     site.run(0, "confirm src");
     site.assert_mirrored();
+}
+
+fn what_is_held_stays_held_when_it_is_renamed_and_outnumbered(capture: Capture) {
+    let site = Site::new();
+    site.sh("mkdir src/a; touch src/a/{1..150}");
+    site.stop(site.mirror(capture));
+    site.sh("rm src/a/*");
+    let _mirror = site.start(capture, "src --to dst");
+    assert_held(&site, "150 files");
+    site.sh("touch src/{1..200}; mv src/a src/broken");
+    eventually("the changes", || site.path("dst/broken").exists() && count(&site) == 350);
+    assert_held(&site, "150 files");
+    assert_eq!(count(&site), 350);
 }
 
 fn a_witnessed_mass_removal_is_replicated_at_once(capture: Capture) {

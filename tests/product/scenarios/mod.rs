@@ -1,6 +1,7 @@
 //! What goes wrong in mirrors. Each scenario runs under both captures.
 
 mod accidents;
+mod beneath;
 mod names;
 mod stops;
 mod targets;

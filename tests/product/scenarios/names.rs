@@ -10,6 +10,7 @@ over_both_captures_and_ssh!(
     files_in_directories_that_were_just_made_all_arrive,
     a_rename_arrives_though_the_old_copy_is_gone,
     renames_and_swaps_send_no_bytes,
+    a_move_into_a_directory_that_was_just_made_sends_no_bytes,
     a_file_renamed_during_its_transfer_arrives_under_the_new_name_only,
     removing_deep_trees_leaves_nothing_and_empty_directories_are_kept,
     names_are_bytes,
@@ -49,6 +50,19 @@ fn renames_and_swaps_send_no_bytes(capture: Capture) {
     let _mirror = site.mirror(capture);
     site.assert_same("src", "dst");
     assert_eq!(bytes_sent(&site), 0);
+}
+
+fn a_move_into_a_directory_that_was_just_made_sends_no_bytes(capture: Capture) {
+    let site = Site::new();
+    site.sh("mkdir src/old; for n in {1..20}; do echo $n > src/old/$n; done");
+    let mirror = site.mirror(capture);
+    let before = bytes_sent(&site);
+    // So the new directory has no watch yet.
+    mirror.signal(Signal::STOP);
+    site.sh("mkdir -p src/new/{1..300}/below; mv src/old src/new/300/below");
+    mirror.signal(Signal::CONT);
+    site.assert_mirrored();
+    assert_eq!(bytes_sent(&site), before);
 }
 
 fn a_file_renamed_during_its_transfer_arrives_under_the_new_name_only(capture: Capture) {
