@@ -39,6 +39,8 @@ pub enum Hint {
         /// It stands for hints that were folded together, with witnessed removals among them.
         witnessed: bool,
     },
+    /// A witnessed removal of `from`, which may have gone somewhere beneath a directory that had no watch.
+    MayHaveMoved { from: RelPath, into: RelPath },
 }
 
 /// Takes hints on the capture's own thread, and returns promptly.

@@ -94,8 +94,8 @@ pub fn remove(hold: &Hold, last_check: &dyn Fn() -> Result<()>) -> Result<()> {
     Ok(())
 }
 
-/// Gives the held file's name to `staged`, which has the name aside. If that fails, `staged` is removed.
-pub fn replace(hold: &Hold, staged: &Hold) -> Result<()> {
+/// Gives the held file's name to `staged`, which has the name aside, if `last_check` agrees. Otherwise `staged` is removed.
+pub fn replace(hold: &Hold, staged: &Hold, last_check: &dyn Fn() -> Result<()>) -> Result<()> {
     let (directory, name, aside) = (&hold.directory, hold.path.name(), staged.path.name());
     let exchange = || renameat_with(directory, name, directory, aside, RenameFlags::EXCHANGE);
     let discard = |error| staged.check_named(aside).and_then(|()| unlink(staged, aside)).and(Err(error));
@@ -116,7 +116,7 @@ pub fn replace(hold: &Hold, staged: &Hold) -> Result<()> {
     // Were the unlink to outlive the exchange in a power failure, it could take the wrong file.
     let listing = std::fs::File::open(format!("/proc/self/fd/{}", directory.as_raw_fd()));
     let synced = listing.and_then(|listing| listing.sync_all()).map_err(|cause| hold.failed("flush", cause));
-    if let Err(error) = synced.and_then(|()| outlast_openers(hold, aside, &|| Ok(()))) {
+    if let Err(error) = synced.and_then(|()| outlast_openers(hold, aside, last_check)) {
         if staged.check_named(name).is_err() {
             return put_back(hold, aside, &hold.path).and(Err(error));
         }
@@ -151,7 +151,7 @@ pub fn recover(origin: &Origin, path: &RelPath) -> Result<bool> {
         if let Some(stub) = current.stub()?
             && left.digest()? == stub.digest
         {
-            return replace(&current, &left).map(|()| false);
+            return replace(&current, &left, &|| Ok(())).map(|()| false);
         }
     }
     put_back(&left, aside.name(), path).map(|()| true)

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -13,6 +14,8 @@ use crate::store::{Access, Content, Entry, Error, Fault, Kind, Put, Result, Root
 use crate::stub::{Digest, drop_own_xattrs, is_tiered_copy, mark_of};
 
 const REMEMBERED_DIRECTORIES: usize = 4096;
+/// A quicker transfer is not worth a second look at its name.
+const FRESH_LOOK: Duration = Duration::from_millis(20);
 
 pub type Account<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
 
@@ -100,8 +103,27 @@ impl Destination {
         Ok(())
     }
 
-    pub fn send(&self, copy: &RelPath, entry: &Entry, content: Box<dyn Content>, account: Account) -> Result<()> {
+    /// `existing` is what `overwrite` has allowed it to replace.
+    pub fn send(
+        &self,
+        (copy, existing, overwrite): (&RelPath, Option<&Entry>, Overwrite),
+        entry: &Entry,
+        content: Box<dyn Content>,
+        account: Account,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let check_name = || {
+            if overwrite == Overwrite::Always || started.elapsed() < FRESH_LOOK {
+                return Ok(());
+            }
+            match (existing, self.store.stat(copy)?) {
+                (Some(before), Some(now)) if before.stat.same_version(&now) => Ok(()),
+                (_, None) => Ok(()),
+                _ => Err(doubt("the destination got a file of that name meanwhile")),
+            }
+        };
         let content = &mut Reader::new(content, entry.stat.size, account);
+        content.last_check = &check_name;
         self.store.put(copy, Put { entry, content, patch: None, note_leftover: &|_| Ok(()) }).map(drop)
     }
 

@@ -6,8 +6,9 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
@@ -29,6 +30,7 @@ pub struct Hold {
     pub directory: OwnedFd,
     pub path: RelPath,
     pub leased: bool,
+    last_unbroken: Mutex<Instant>,
 }
 
 /// What is asked of a file where no lease can be had.
@@ -63,7 +65,8 @@ impl Hold {
         if matches!(filesystem, FilesystemType::Overlay { .. }) {
             return Err(doubt("it lies in another overlay"));
         }
-        let mut hold = Self { file, directory, path: path.clone(), leased: false };
+        let mut hold =
+            Self { file, directory, path: path.clone(), leased: false, last_unbroken: Mutex::new(Instant::now()) };
         if filesystem.is_shared() {
             return Ok(hold);
         }
@@ -85,7 +88,25 @@ impl Hold {
     }
 
     pub fn check_unbroken(&self) -> Result<()> {
-        if !self.leased || sys::lease_is_unbroken(&self.file) { Ok(()) } else { Err(doubt("it was opened meanwhile")) }
+        let asked = Instant::now();
+        if self.leased && !sys::lease_is_unbroken(&self.file) {
+            return Err(doubt("it was opened meanwhile"));
+        }
+        *self.last_unbroken.lock() = asked;
+        Ok(())
+    }
+
+    /// The file, unless an opener may have waited so long that the kernel has let it in.
+    pub fn file_if_ours(&self) -> std::io::Result<&File> {
+        if self.check_unbroken().is_ok() {
+            return Ok(&self.file);
+        }
+        let seconds = std::fs::read_to_string("/proc/sys/fs/lease-break-time")?;
+        let patience = Duration::from_secs(seconds.trim().parse().map_err(std::io::Error::other)?);
+        if patience.is_zero() || self.last_unbroken.lock().elapsed() < patience / 2 {
+            return Ok(&self.file);
+        }
+        Err(std::io::Error::other("it was opened while the policy was held up"))
     }
 
     /// Checks that this name in the directory leads to the held file.

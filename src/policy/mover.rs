@@ -220,12 +220,13 @@ impl Mover {
 
     fn copy(&self, path: &RelPath, copy: &RelPath) -> Result<Progress> {
         let (to, (entry, content)) = (self.to()?, self.open(path)?);
-        if let Some(existing) = to.existing(copy)? {
+        let existing = to.existing(copy)?;
+        if let Some(existing) = &existing {
             let is_alike = existing.stat.size == entry.stat.size
                 && (to.traits.same_mtime(existing.stat.mtime, entry.stat.mtime)
                     || !self.task.preserve.contains(&super::Preserve::Timestamps));
             match to.check_overwrite(self.task.overwrite, &entry.stat, &existing.stat) {
-                _ if mark_of(&existing).is_some() => {
+                _ if mark_of(existing).is_some() => {
                     return Err(doubt("the destination has a moved file of that name"));
                 }
                 Err(_) if is_alike => return Ok(already(&existing.stat)),
@@ -233,7 +234,8 @@ impl Mover {
             }
         }
         to.make_parents(&self.origin, &self.task, Some(path), copy)?;
-        to.send(copy, &preserved(entry, &self.task.preserve), content, &|bytes| self.account(bytes))?;
+        let name = (copy, existing.as_ref(), self.task.overwrite);
+        to.send(name, &preserved(entry, &self.task.preserve), content, &|bytes| self.account(bytes))?;
         Ok(Progress::Copied)
     }
 
@@ -288,7 +290,9 @@ impl Mover {
                     foreign.iter().try_for_each(|copy| to.check_overwrite(task.overwrite, &entry.stat, &copy.stat))?;
                 }
                 to.make_parents(&self.origin, task, Some(path), &copy)?;
-                to.send(&copy, &wanted, content, account)?;
+                // The name of a tiered copy says what is in it.
+                let overwrite = if task.action == Action::Tier { Overwrite::Always } else { task.overwrite };
+                to.send((&copy, existing.as_ref(), overwrite), &wanted, content, account)?;
             }
         }
         Ok(Progress::Delivered(Box::new(Delivered { entry, wanted, digest, copy, passage })))

@@ -1,6 +1,7 @@
 //! The source's side of MOVE, TIER and recall: the only code that takes a user's bytes away.
 
 use std::fs::FileTimes;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::OFlags;
 
@@ -28,11 +29,14 @@ impl Leaving<'_> {
         if !hold.as_ref().is_some_and(|hold| hold.leased) {
             check_assumed_idle(&self.entry.stat, self.assume_idle)?;
         }
-        if !self.origin.store.stat(self.path)?.is_some_and(|now| now.same_version(&self.entry.stat)) {
-            return Err(doubt("it changed meanwhile"));
-        }
+        self.check_still()?;
         hold.iter().try_for_each(|hold| hold.check_named(self.path.name()))?;
         Ok(hold)
+    }
+
+    fn check_still(&self) -> Result<()> {
+        let is_still = self.origin.store.stat(self.path)?.is_some_and(|now| now.same_version(&self.entry.stat));
+        if is_still { Ok(()) } else { Err(doubt("it changed meanwhile")) }
     }
 
     fn hold_contents(&self, access: OFlags, digest: &Digest) -> Result<Option<Hold>> {
@@ -71,9 +75,11 @@ impl Leaving<'_> {
         }
         let hold =
             self.hold_contents(access, &stub.digest)?.ok_or_else(|| doubt("only a directory can hold a stub"))?;
+        // A new owner or mode breaks no lease.
+        self.check_still()?;
         // The overlay looks for a stub after each open, and the lease holds every open back until we are done.
         if access == OFlags::RDWR && hold.leased {
-            return in_place::tier(&hold.file, stub);
+            return in_place::tier(&|| hold.file_if_ours(), stub);
         }
         let mut entry = self.entry.clone();
         entry.stat.size = STUB_SIZE;
@@ -94,7 +100,9 @@ impl Leaving<'_> {
         if stat.hard_linked {
             let hold = self.hold(OFlags::RDWR)?.ok_or_else(|| doubt("only a directory can hold a stub"))?;
             let stub = Stub { mtime: stat.mtime, ..stub.clone() };
-            return in_place::recall(&hold.file, &stub, archives, &|| carry_on().and(hold.check_unbroken()));
+            return in_place::recall(&|| hold.file_if_ours(), &stub, archives, &|| {
+                carry_on().and(hold.check_unbroken())
+            });
         }
         let mut entry = Entry { stat, ..self.entry.clone() };
         stub::drop_own_xattrs(&mut entry);
@@ -103,8 +111,8 @@ impl Leaving<'_> {
         // Nobody has a reason to write to a stub, so on a share it is replaced without the user's word.
         let take = || {
             let hold = Hold::take(self.origin, self.path, OFlags::RDONLY)?;
-            let is_still = self.origin.store.stat(self.path)?.is_some_and(|now| now.same_version(&self.entry.stat));
-            if is_still && hold.stub()?.is_some() { Ok(hold) } else { Err(doubt("it changed meanwhile")) }
+            self.check_still()?;
+            if hold.stub()?.is_some() { Ok(hold) } else { Err(doubt("it changed meanwhile")) }
         };
         self.stage(&entry, &mut *content)?;
         crash_point::reached("recall-staged");
@@ -143,6 +151,9 @@ impl Leaving<'_> {
             staged.file.set_times(times.set_modified(staged.file.metadata()?.modified()?))
         };
         keep_atime().map_err(|cause: std::io::Error| hold.failed("set the times of", cause))?;
-        aside::replace(hold, &staged)
+        let access = |held: &Hold| held.file.metadata().map(|now| (now.mode(), now.uid(), now.gid())).ok();
+        aside::replace(hold, &staged, &|| {
+            if access(hold) == access(&staged) { Ok(()) } else { Err(doubt("it changed meanwhile")) }
+        })
     }
 }

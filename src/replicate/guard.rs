@@ -35,8 +35,7 @@ pub struct Suspicion {
 impl Suspicion {
     /// Whether the work vouches for all that is missing beneath its path.
     pub fn clears_tree(&self, work: &Work) -> bool {
-        let is_folded = work.scan > Some(Scan::Arrival);
-        work.witnessed && !self.is_holding && !(is_folded && self.is_catching_up)
+        work.witnessed && !self.is_holding && !(work.scan.is_some() && self.is_catching_up)
     }
 }
 
@@ -64,7 +63,8 @@ impl Pass<'_> {
     }
 
     pub fn suspicion(&self) -> Suspicion {
-        let is_holding = self.engine.manifest.lock().holds.iter().any(|hold| !hold.confirmed && is_mass(hold));
+        let is_near = |hold: &Hold| !hold.confirmed && is_mass(hold) && hold.path.overlaps(&self.work.path);
+        let is_holding = self.engine.manifest.lock().holds.iter().any(is_near);
         Suspicion { is_holding, is_catching_up: !self.engine.state.lock().has_caught_up }
     }
 
@@ -91,6 +91,16 @@ impl Pass<'_> {
         } else {
             self.engine.amend(|manifest| manifest.holds.retain(|hold| !spent.contains(hold)))
         }
+    }
+
+    pub fn move_holds(&self, from: &RelPath, to: &RelPath) -> Result<()> {
+        self.engine.amend(|manifest| {
+            for hold in manifest.holds.iter_mut().filter(|hold| is_mass(hold)) {
+                if let Some(below) = hold.path.below(from) {
+                    hold.path = to.join(&below);
+                }
+            }
+        })
     }
 
     fn hold(&self, hold: Hold) -> Result<()> {

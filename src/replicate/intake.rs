@@ -53,6 +53,12 @@ impl Engine {
                 self.queue(state, Work { keeps, witnessed, ..work(to, Some(Scan::Arrival)) });
                 self.queue(state, Work { witnessed: true, ..work(from, None) });
             }
+            Hint::MayHaveMoved { from, into } => {
+                state.gates.iter_mut().for_each(|gate| gate.follow(&from, &into));
+                let keeps = vec![state.keeps.issue(from.clone()).into_guess()];
+                self.queue(state, Work { keeps, ..work(into, Some(Scan::Arrival)) });
+                self.queue(state, Work { witnessed: true, ..work(from, None) });
+            }
             Hint::Region { path, witnessed } => {
                 state.gates.iter_mut().for_each(|gate| gate.follow(&path, &path));
                 self.queue(state, Work { witnessed, ..work(path, Some(Scan::Source)) });

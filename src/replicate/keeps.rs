@@ -10,7 +10,21 @@ use crate::path::RelPath;
 
 /// Ordered by age.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Keep(Arc<u64>);
+pub struct Keep {
+    number: Arc<u64>,
+    /// It ends with one scan, since what that hands on or fails at may have nothing to do with the old name.
+    pub is_guess: bool,
+}
+
+impl Keep {
+    fn new(number: Arc<u64>) -> Self {
+        Self { number, is_guess: false }
+    }
+
+    pub fn into_guess(self) -> Self {
+        Self { is_guess: true, ..self }
+    }
+}
 
 /// Enough for any chain of renames that can still save a transfer.
 const MOST_HELD: usize = 8;
@@ -33,7 +47,7 @@ pub struct Keeps {
 impl Keeps {
     pub fn issue(&mut self, path: RelPath) -> Keep {
         self.issued += 1;
-        let keep = Keep(Arc::new(self.issued));
+        let keep = Keep::new(Arc::new(self.issued));
         self.extend(path, &keep);
         keep
     }
@@ -46,11 +60,11 @@ impl Keeps {
         }
         let keeps = self.by_path.entry(path).or_default();
         keeps.retain(|keep| keep.strong_count() > 0);
-        keeps.push(Arc::downgrade(&keep.0));
+        keeps.push(Arc::downgrade(&keep.number));
     }
 
     pub fn on(&self, path: &RelPath) -> impl Iterator<Item = Keep> + use<'_> {
-        self.by_path.get(path).into_iter().flatten().filter_map(Weak::upgrade).map(Keep)
+        self.by_path.get(path).into_iter().flatten().filter_map(Weak::upgrade).map(Keep::new)
     }
 
     pub fn any_above(&self, path: &RelPath) -> bool {
@@ -61,9 +75,10 @@ impl Keeps {
     /// Nor do those after its first refusal: they move files that came later, and may never end.
     pub fn forbid_removal(&self, path: &RelPath, own: &[Keep], first_refused: &OnceLock<u64>) -> bool {
         let beneath = self.by_path.range(path.descendants()).map(|(path, _)| path.clone());
-        let counted = own.iter().max().map_or(0, |keep| *keep.0 + 1)..=first_refused.get().copied().unwrap_or(u64::MAX);
+        let counted =
+            own.iter().max().map_or(0, |keep| *keep.number + 1)..=first_refused.get().copied().unwrap_or(u64::MAX);
         let forbidden = !self.by_path.is_empty()
-            && path.ancestors().chain(beneath).any(|path| self.on(&path).any(|keep| counted.contains(&keep.0)));
+            && path.ancestors().chain(beneath).any(|path| self.on(&path).any(|keep| counted.contains(&keep.number)));
         if forbidden {
             first_refused.get_or_init(|| self.issued);
         }

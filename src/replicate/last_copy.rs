@@ -7,7 +7,7 @@
 use super::pass::Pass;
 use super::plan::{is_ours, is_same_file};
 use super::reconcile::Look;
-use crate::catalogue::{MARKED, Record};
+use crate::catalogue::{MARKED, Record, Trust};
 use crate::path::RelPath;
 use crate::scan::Row;
 use crate::store::{Entry, Error, Fault, Kind, Result, Stat, unless_absent};
@@ -50,7 +50,11 @@ impl Pass<'_> {
     }
 }
 
-/// Marking moves only the ctime, which the reply to a bucket's write does not give.
+/// Marking moves only the ctime, which the reply to a bucket's write does not give. Recovery records
+/// whatever it finds, marked or not.
 fn is_as_written(record: &Record, target: &Stat) -> bool {
-    record.target.ctime.is_some() && record.target.ctime == target.ctime && target.same_version(&record.target)
+    record.trust > Trust::Unproven
+        && record.target.ctime.is_some()
+        && record.target.ctime == target.ctime
+        && target.same_version(&record.target)
 }

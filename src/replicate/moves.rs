@@ -161,6 +161,7 @@ impl Pass<'_> {
             crash_point::reached("relocated");
             if way == Way::Rename {
                 engine.catalogue.rename(from, to)?;
+                self.move_holds(from, to)?;
                 self.take_along(from, to, target.is_directory());
             }
             let trust = if intact { twin.record.trust } else { twin.record.trust.min(Trust::Unsettled) };
@@ -177,7 +178,13 @@ impl Pass<'_> {
 
     /// What was still owed to the old name on the target is now owed to the new one.
     fn take_along(&self, from: &RelPath, to: &RelPath, is_tree: bool) {
+        // What was copied for a new directory of the old name has just been carried off.
+        let has_successor = is_tree && !matches!(self.engine.source.stat(from), Ok(None));
+        let scan = |path, scan| Work { keeps: Vec::new(), ..self.work.derive(path, Some(scan)) };
         let mut state = self.engine.state.lock();
+        if has_successor {
+            state.pending.add(Work { witnessed: false, ..scan(from.clone(), Scan::Arrival) }, None);
+        }
         let beneath = state.touched.range(from.descendants()).chain(state.finishing.range(from.descendants()));
         let moved: Vec<_> = beneath.filter_map(|path| path.below(from)).collect();
         state.touched.extend(moved.iter().map(|below| to.join(below)).chain(from.parent()));
@@ -186,9 +193,9 @@ impl Pass<'_> {
         let goes_there_itself = is_two_way(self.work) && (top.contains(to) || (top.contains(from) && top != from));
         let scans = state.pending.around(from).filter(|work| is_tree && !goes_there_itself && is_two_way(work));
         for path in Vec::from_iter(scans.map(|work| to.join(&work.path.below(from).unwrap_or_default()))) {
-            state.pending.add(Work { keeps: Vec::new(), ..self.work.derive(path, Some(Scan::TwoWay)) }, None);
-            self.engine.rouse(&mut state);
+            state.pending.add(scan(path, Scan::TwoWay), None);
         }
+        self.engine.rouse(&mut state);
     }
 
     /// Other names of the same copy share its new record. If it `is_new`, those that have

@@ -20,6 +20,8 @@ pub struct Reader<'a> {
     /// Lets the copy be published even if the file changed meanwhile.
     pub tolerate_change: bool,
     pub changed: bool,
+    /// Asked when all has been read, before the copy is published.
+    pub last_check: &'a (dyn Fn() -> Result<()> + Sync),
     /// For an append: the old size and its hashes. A store that reads those bytes again must get the same.
     pub extends: (u64, Vec<BlockHash>),
 }
@@ -36,6 +38,7 @@ impl<'a> Reader<'a> {
             hide_file: false,
             tolerate_change: false,
             changed: false,
+            last_check: &|| Ok(()),
             extends: (0, Vec::new()),
         }
     }
@@ -116,6 +119,7 @@ impl Content for Reader<'_> {
 
     fn confirm(&mut self) -> Result<()> {
         crate::crash_point::reached("drafted");
+        (self.last_check)()?;
         match self.content.confirm().map_err(gone_is_changed) {
             Err(error) if error.fault == Fault::Changed && self.tolerate_change => {
                 self.changed = true;

@@ -66,6 +66,10 @@ impl Pass<'_> {
             flushed_at = if job.flushes { engine.flush_source(Some(std::slice::from_ref(path))) } else { flushed_at };
             let entry = engine.source.describe(path).map_err(gone_is_changed)?;
             if let Some(target) = self.align_attributes(look, &entry, target, intended)? {
+                // No open file has kept a policy from moving it meanwhile, and then this is the only copy.
+                if !self.connection.source.metered && engine.source.stat(path)?.is_none() {
+                    return Err(changed(path));
+                }
                 return self.record(
                     look,
                     &entry,

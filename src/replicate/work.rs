@@ -59,7 +59,7 @@ pub struct Work {
 impl fmt::Display for Work {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { scan, hinted, witnessed, keeps, .. } = self;
-        write!(formatter, "scan {scan:?}, hinted {hinted}, witnessed {witnessed}, {keeps:?}")
+        write!(formatter, "scan {scan:?}, hinted {hinted}, witnessed {witnessed}, {} keeps", keeps.len())
     }
 }
 
@@ -88,9 +88,13 @@ impl Work {
         Self {
             since: self.since,
             witnessed: self.witnessed,
-            keeps: self.keeps.clone(),
+            keeps: self.lasting_keeps(),
             ..Self::new(path, scan, self.order)
         }
+    }
+
+    pub fn lasting_keeps(&self) -> Vec<Keep> {
+        self.keeps.iter().filter(|keep| !keep.is_guess).cloned().collect()
     }
 
     /// Takes in what was asked for earlier, at the same path.

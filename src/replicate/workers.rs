@@ -117,7 +117,7 @@ impl Engine {
         }
         let due = Instant::now() + backoff(RETRY.0, work.attempts, RETRY.1);
         let failure = Some(error.message.clone());
-        (Work { attempts: work.attempts + 1, failure, hinted: false, ..work }, Some(due))
+        (Work { attempts: work.attempts + 1, failure, hinted: false, keeps: work.lasting_keeps(), ..work }, Some(due))
     }
 }
 

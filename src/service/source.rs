@@ -273,6 +273,10 @@ fn rebase(hint: &Hint, base: &RelPath) -> Option<Hint> {
         }
         Hint::Removed(path) => inside(path).map(Hint::Removed).or_else(|| everything(path)),
         Hint::Region { path, witnessed } => Some(Hint::Region { path: overlap(path, base)?, witnessed: *witnessed }),
+        Hint::MayHaveMoved { from, into } => match inside(from).zip(inside(into)) {
+            Some((from, into)) => Some(Hint::MayHaveMoved { from, into }),
+            None => rebase(&Hint::Removed(from.clone()), base),
+        },
         Hint::Renamed { from, to } => match (inside(from), inside(to)) {
             (Some(from), Some(to)) => Some(Hint::Renamed { from, to }),
             (Some(from), None) => Some(Hint::Removed(from)),

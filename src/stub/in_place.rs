@@ -13,6 +13,9 @@ use super::{Archives, PREMIGRATED, STRIDE, STUB_SIZE, Stub, has_stub_size, premi
 use crate::crash_point;
 use crate::store::{BLOCK, Error, Nanos, Result, SECOND, blocks};
 
+/// Gives the file before each write, or fails if others can no longer be kept out.
+pub type Exclusive<'a> = &'a dyn Fn() -> io::Result<&'a File>;
+
 fn failed(cause: io::Error) -> Error {
     Error::io("rewrite", "the file", cause)
 }
@@ -37,7 +40,7 @@ pub fn read(file: &File) -> io::Result<Option<Stub>> {
 }
 
 /// The copy must be durable and verified.
-pub fn tier(file: &File, stub: &Stub) -> Result<()> {
+pub fn tier(file: Exclusive<'_>, stub: &Stub) -> Result<()> {
     let text = stub.encode()?;
     if let Err(error) = add_trailer(file, stub, &text) {
         return Err(cut(file, stub.size, stub.mtime).map_or_else(failed, |()| failed(error)));
@@ -47,8 +50,8 @@ pub fn tier(file: &File, stub: &Stub) -> Result<()> {
 }
 
 /// On any failure the file is a plain stub again. `carry_on` is asked before each block.
-pub fn recall(file: &File, stub: &Stub, archives: &Archives, carry_on: &dyn Fn() -> Result<()>) -> Result<()> {
-    let (text, before) = (stub.encode()?, file.metadata().map_err(failed)?);
+pub fn recall(file: Exclusive<'_>, stub: &Stub, archives: &Archives, carry_on: &dyn Fn() -> Result<()>) -> Result<()> {
+    let (text, before) = (stub.encode()?, file().and_then(File::metadata).map_err(failed)?);
     let mut content = archives.open(stub, Some(before.uid()))?;
     if before.len() != STUB_SIZE {
         reduce(file, stub, &text).map_err(failed)?;
@@ -67,13 +70,13 @@ pub fn recall(file: &File, stub: &Stub, archives: &Archives, carry_on: &dyn Fn()
                 if offset == 0 {
                     start = piece.to_vec();
                 } else if piece != &hole[..piece.len()] {
-                    file.write_all_at(piece, offset).map_err(failed)?;
+                    file().and_then(|file| file.write_all_at(piece, offset)).map_err(failed)?;
                 }
             }
         }
         content.confirm()?;
         crash_point::reached("recall-fetched");
-        file.write_all_at(&start, 0).and_then(|()| file.sync_data()).map_err(failed)
+        file().and_then(|file| file.write_all_at(&start, 0).and_then(|()| file.sync_data())).map_err(failed)
     };
     if let Err(error) = fill() {
         // If this fails too, the trailer still says what the file is.
@@ -83,28 +86,33 @@ pub fn recall(file: &File, stub: &Stub, archives: &Archives, carry_on: &dyn Fn()
     crash_point::reached("recall-filled");
     cut(file, stub.size, stub.mtime).map_err(failed)?;
     // Only the `state` facet needs it, and not every filesystem can hold it.
-    let _ = rustix::fs::fsetxattr(file, PREMIGRATED, &premigrated(stub.size, stub.mtime), XattrFlags::empty());
+    let _ = rustix::fs::fsetxattr(
+        file().map_err(failed)?,
+        PREMIGRATED,
+        &premigrated(stub.size, stub.mtime),
+        XattrFlags::empty(),
+    );
     // Were the cut lost in a power failure, the next recall would undo what is written from now on.
-    file.sync_all().map_err(failed)?;
+    file().and_then(File::sync_all).map_err(failed)?;
     crash_point::reached("recall-done");
     Ok(())
 }
 
-fn add_trailer(file: &File, stub: &Stub, text: &[u8]) -> io::Result<()> {
-    file.write_all_at(text, stub.trailer_offset())?;
-    file.sync_data()
+fn add_trailer(file: Exclusive<'_>, stub: &Stub, text: &[u8]) -> io::Result<()> {
+    file()?.write_all_at(text, stub.trailer_offset())?;
+    file()?.sync_data()
 }
 
-fn reduce(file: &File, stub: &Stub, text: &[u8]) -> io::Result<()> {
-    file.write_all_at(text, 0)?;
-    file.sync_data()?;
+fn reduce(file: Exclusive<'_>, stub: &Stub, text: &[u8]) -> io::Result<()> {
+    file()?.write_all_at(text, 0)?;
+    file()?.sync_data()?;
     crash_point::reached("tier-headed");
     cut(file, STUB_SIZE, stub.mtime)
 }
 
-fn cut(file: &File, size: u64, mtime: Nanos) -> io::Result<()> {
+fn cut(file: Exclusive<'_>, size: u64, mtime: Nanos) -> io::Result<()> {
     let last_modification = Timespec { tv_sec: mtime.div_euclid(SECOND) as _, tv_nsec: mtime.rem_euclid(SECOND) as _ };
-    file.set_len(size)?;
+    file()?.set_len(size)?;
     let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
-    Ok(rustix::fs::futimens(file, &Timestamps { last_access, last_modification })?)
+    Ok(rustix::fs::futimens(file()?, &Timestamps { last_access, last_modification })?)
 }

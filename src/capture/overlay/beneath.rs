@@ -224,18 +224,19 @@ impl Server {
         }
         let file = event.file.or(event.entry.filter(|(_, name)| name == b".").map(|(directory, _)| directory));
         let file = file.and_then(|file| self.open_handle(file).next()?.ok()).map(Arc::new);
-        let linked = file.as_ref().and_then(|file| lower::quick_stat(file).ok());
+        let seen = file.as_ref().and_then(|file| self.lower.identify(file).ok());
         // The name that was used may have gone by now, and left the file with just one other.
         let has_another_name = |stat: &Statx| match stat.stx_nlink {
             1 => changes_a_file && !event.entry.is_some_and(|entry| self.leads_to(entry, stat)),
             names => names > 1,
         };
-        let linked = linked.filter(|stat| lower::kind(stat) != FileType::Directory && has_another_name(stat));
+        let linked = seen
+            .as_ref()
+            .map(|seen| &seen.stat)
+            .filter(|stat| lower::kind(stat) != FileType::Directory && has_another_name(stat));
         if !inside && linked.is_none() {
             return Ok(false);
         }
-        // Only now, since it may open the file, which would break someone's lease.
-        let seen = file.as_ref().and_then(|file| self.lower.sight(file, b"").ok());
         let id = seen.as_ref().and_then(|seen| self.nodes.lock().find(seen));
         if let Some(id) = id {
             self.kernel_cache.drop_attributes(id);

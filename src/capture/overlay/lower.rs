@@ -116,6 +116,15 @@ impl Lower {
         if tiered::may_be_stub(&stat) {
             stat = tiered::disguise(&hold()?)?;
         }
+        self.place(stat, hold)
+    }
+
+    /// As `sight`, but a stub is not read, which could break someone's lease.
+    pub fn identify(&self, file: &OwnedFd) -> Result<Sighting> {
+        self.place(quick_stat(file)?, || rustix::io::fcntl_dupfd_cloexec(file, 0))
+    }
+
+    fn place(&self, stat: Statx, hold: impl FnOnce() -> Result<OwnedFd>) -> Result<Sighting> {
         let key = (stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor);
         if let Some(&volume) = self.volumes.lock().get(&key) {
             return Ok(Sighting { stat, volume });

@@ -73,7 +73,7 @@ fn paths(hint: &Hint) -> impl Iterator<Item = &RelPath> {
         Hint::Changed(path) | Hint::Removed(path) | Hint::Written { path, .. } | Hint::Region { path, .. } => {
             (path, None)
         }
-        Hint::Renamed { from, to } => (from, Some(to)),
+        Hint::Renamed { from, to } | Hint::MayHaveMoved { from, into: to } => (from, Some(to)),
         Hint::Linked { .. } => (&ROOT, None),
     };
     std::iter::once(first).chain(second)

@@ -183,7 +183,9 @@ impl Server {
         let Some(stub) = in_place::read(file).map_err(errno)? else { return Ok(()) };
         // The archive and its credentials are ours, and the kernel has already let the caller in.
         caller::act_as_self()?;
-        let recalled = in_place::recall(&open_to_recall(file)?, &stub, &self.tiered.archives, &|| Ok(()));
+        let writable = open_to_recall(file)?;
+        let recalled = in_place::recall(&|| Ok(&writable), &stub, &self.tiered.archives, &|| Ok(()));
+        drop(writable);
         self.kernel_cache.drop_attributes(id);
         recalled.map_err(|error| {
             let path = self.nodes.lock().path(id).unwrap_or_default();

@@ -194,8 +194,7 @@ impl Pump {
         }
     }
 
-    /// It may have gone into a directory that had no watch yet, as in `mkdir new && mv old new`. A rename
-    /// to each of those keeps the old copy until they have been scanned.
+    /// It may have gone into a directory that had no watch yet, as in `mkdir new && mv old new`.
     fn moved_out_of_sight(&mut self, cookie: usize, from: RelPath) {
         let lately = self.walked.iter().filter(|(ended, _)| ended.elapsed() < JUST_WALKED).map(|(_, path)| path);
         let unwatched = self.walks.values().rev().chain(lately).filter(|to| !to.is_root() && !from.contains(to));

@@ -107,7 +107,7 @@ impl Translator {
     /// `from` is gone, and may now be somewhere in one of the directories.
     pub fn rename_into(&mut self, from: &RelPath, directories: Vec<RelPath>) {
         self.leave(from);
-        self.hints.extend(directories.into_iter().map(|to| Hint::Renamed { from: from.clone(), to }));
+        self.hints.extend(directories.into_iter().map(|into| Hint::MayHaveMoved { from: from.clone(), into }));
     }
 
     /// Returns once any rename that is under way in the directory has queued both its events: they

@@ -164,6 +164,18 @@ fn a_rename_does_not_vouch_for_removals_that_nobody_saw() {
     let history = History::of("mkdir d; touch d/{1..150}");
     history.sh("rm d/*; mv d e");
     history.hint(Hint::Renamed { from: path("d"), to: path("e") });
-    eventually("the guard", || !history.running().migration.status().held.is_empty());
+    eventually("the guard", || !history.running().migration.status().holds.is_empty());
     assert_eq!(history.scratch.path("target/e").read_dir().unwrap().count(), 150);
+}
+
+#[test]
+fn what_was_copied_into_a_directory_that_then_moves_is_copied_again() {
+    let history = History::of("mkdir d");
+    history.sh("mv d e; mkdir d; echo new >d/f");
+    history.hint(Hint::Changed(path("d/f")));
+    history.check(Migration::gate, path("d/f"));
+    history.hint(Hint::Changed(path("e")));
+    history.check(Migration::gate, path("e"));
+    history.hint(Hint::Changed(path("d")));
+    history.end();
 }

@@ -108,6 +108,7 @@ fn covers(hint: &Hint, path: &RelPath, inode: Option<u64>) -> bool {
         Hint::Changed(hinted) | Hint::Written { path: hinted, .. } => hinted == path,
         Hint::Removed(top) | Hint::Region { path: top, .. } => top.contains(path),
         Hint::Renamed { from, to } => from.contains(path) || to.contains(path),
+        Hint::MayHaveMoved { .. } => unreachable!("the overlay sees both names of a rename"),
         Hint::Linked { inode: linked } => inode == Some(*linked),
     }
 }

@@ -165,3 +165,14 @@ fn another_migrations_copy_is_not_taken_for_the_last_one() {
     site.run(0, "sync original dst");
     assert_eq!(site.read("src/f"), "same\n");
 }
+
+#[test]
+#[ignore = "needs root: use tests/run"]
+fn a_mirror_that_crashed_before_a_move_spares_the_moved_file() {
+    let site = Served::new("watch", "echo moved >f");
+    let crashed = site.command("watch src --to dst").env("LIVEMIRROR_CRASH_AT", "written").output().unwrap();
+    assert_eq!(crashed.status.code(), None);
+    assert_eq!(counts(&site.apply("move", "")), [1, 0, 0]);
+    let _mirror = site.mirror(Capture::Watch);
+    assert_eq!(site.read("dst/f"), "moved\n");
+}

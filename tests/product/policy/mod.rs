@@ -3,6 +3,7 @@
 mod actions;
 mod crashes;
 mod kafka;
+mod meanwhile;
 mod mirrors;
 mod tiering;
 
