@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::engine::{Connection, Engine, is_outage};
 use super::reconcile::{Job, Outcome};
 use super::removal::Doomed;
-use super::work::{Lane, Scan, Work};
+use super::work::{BACKGROUND, Lane, Scan, Work};
 use crate::capture::Drain;
 use crate::exclusion::Exclusions;
 use crate::path::RelPath;
@@ -91,7 +91,7 @@ impl<'a> Pass<'a> {
         }
         let outcome = self.settle(path)?;
         // Even a file that came and went, or is excluded, has moved its directory's mtime.
-        if !self.work.hot || self.work.witnessed {
+        if !self.work.hot || self.work.order != BACKGROUND {
             self.engine.touch(path.parent());
         }
         match outcome {

@@ -154,8 +154,7 @@ fn a_directory_that_was_made_by_a_call_that_failed_is_ours() {
 fn a_file_that_is_made_again_and_kept_open_moves_the_time_of_its_directory() {
     let history = History::of("mkdir d; touch d/lock");
     history.sh("rm d/lock; touch d/lock");
-    let written = Hint::Written { path: path("d/lock"), hot: true, appended: false };
-    history.running().migration.sink()(vec![Hint::Removed(path("d/lock")), written]);
+    history.hint(Hint::Written { path: path("d/lock"), hot: true, appended: false });
     history.end();
 }
 
