@@ -311,7 +311,12 @@ impl Confirm {
 impl Unmount {
     pub fn run(&self, context: &Context) -> Result<Exit> {
         let source = Location::parse(&self.source)?;
-        let not_mounted = || Error::new(Fault::Refused, format!("livemirror has no overlay on {source}"));
+        let not_mounted = || {
+            Error::new(
+                Fault::Refused,
+                format!("livemirror has no overlay on {source}. To stop a `watch`, send it SIGTERM"),
+            )
+        };
         let path = source.as_directory().filter(|path| overlay::is_overlay(path)).ok_or_else(not_mounted)?;
         let request = Request { place: Some(source.identity()), ..Request::default() };
         let asked = block_on(async {

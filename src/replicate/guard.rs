@@ -44,7 +44,7 @@ pub fn explain(hold: &Hold) -> String {
     let Hold { path, files, .. } = hold;
     match hold.cause {
         Cause::MassRemoval { .. } => format!(
-            "{files} files under {path} are missing from the source, which is over half of all, so their copies are kept"
+            "{files} files under {path} went missing from the source unseen, in what may be an accident, so their copies are kept"
         ),
         Cause::NewSource { .. } => format!(
             "the source is not the directory that was mirrored, and is much smaller, so none of the {files} files on the target is removed or overwritten"
@@ -148,9 +148,11 @@ impl Pass<'_> {
             if engine.state.lock().pending.at_or_above(scope).any(is_counting) {
                 return Ok(None);
             }
-            // What was held stays so though new files outnumber it, or a rename splits it.
-            let was_held = holds.iter().any(|hold| hold.cause == cause || (is_mass(hold) && !hold.confirmed));
-            if files > FREE_REMOVALS && (was_held || self.is_over_half(toll, just_added)?) {
+            // What was held stays so though most of it comes back, new files outnumber it, or a rename splits it.
+            let is_standing = |hold: &&Hold| is_mass(hold) && !hold.confirmed;
+            let is_the_rest = holds.iter().filter(is_standing).any(|hold| scope.contains(&hold.path));
+            let may_be_part = holds.iter().any(|hold| hold.cause == cause || is_standing(&hold));
+            if is_the_rest || (files > FREE_REMOVALS && (may_be_part || self.is_over_half(toll, just_added)?)) {
                 doomed.sort_by(|one, other| one.path.cmp(&other.path));
                 let sample = doomed.iter().take(SAMPLE).map(|doomed| doomed.path.to_string()).collect();
                 self.hold(Hold { path: scope.clone(), cause, files, sample, confirmed: false })?;

@@ -17,6 +17,7 @@ over_both_captures_and_ssh!(
     a_source_that_was_emptied_while_stopped_is_held_until_confirmed,
     renaming_a_directory_does_not_release_the_removals_that_are_held_in_it,
     what_is_held_stays_held_when_it_is_renamed_and_outnumbered,
+    the_last_held_files_stay_until_they_too_are_restored,
     a_witnessed_mass_removal_is_replicated_at_once,
     a_fresh_file_on_a_new_disk_does_not_replace_the_good_copy,
     the_copy_of_a_nested_filesystem_stays_when_that_is_unmounted,
@@ -105,6 +106,20 @@ fn what_is_held_stays_held_when_it_is_renamed_and_outnumbered(capture: Capture) 
     eventually("the changes", || site.path("dst/broken").exists() && count(&site) == 350);
     assert_held(&site, "150 files");
     assert_eq!(count(&site), 350);
+}
+
+fn the_last_held_files_stay_until_they_too_are_restored(capture: Capture) {
+    let site = Site::new();
+    site.sh("mkdir src/{a,b}; touch src/a/{1..150} src/b/{1..5}");
+    site.stop(site.mirror(capture));
+    site.sh("rm -r src/*");
+    let _mirror = site.start(capture, "src --to dst");
+    assert_held(&site, "155 files");
+    site.sh("cp -a dst/a src");
+    assert_held(&site, " 5 files");
+    site.sh("cp -a dst/b src");
+    site.assert_mirrored();
+    assert_eq!(count(&site), 155);
 }
 
 fn a_witnessed_mass_removal_is_replicated_at_once(capture: Capture) {
